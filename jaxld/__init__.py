@@ -1,0 +1,17 @@
+"""Find the truth when most of the data is junk: list-decodable means and robust spherical mixtures, in JAX."""
+
+from jaxld._result import Status
+from jaxld.decode import Candidates, Tree, list_decode
+from jaxld.mean import RobustMean, robust_mean
+from jaxld.mixture import SphericalMixture, learn_mixture
+
+__all__ = [
+    "Candidates",
+    "RobustMean",
+    "SphericalMixture",
+    "Status",
+    "Tree",
+    "learn_mixture",
+    "list_decode",
+    "robust_mean",
+]

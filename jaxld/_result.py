@@ -1,0 +1,98 @@
+"""What every result shares: a status that says what to change."""
+
+import dataclasses
+import enum
+import warnings
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Int
+
+
+class Status(enum.IntEnum):
+    """Why a result is, or is not, `ok`. `message` says what to change."""
+
+    OK = 0
+    BAD_ARGUMENT = 1
+    NO_GROUP = 2
+    SIZE_TOO_SMALL = 3
+    OUT_OF_STEPS = 4
+    TOO_MUCH_JUNK = 5
+    WRONG_COUNT = 6
+
+    @property
+    def message(self) -> str:
+        return _MESSAGES[self]
+
+
+_MESSAGES = {
+    Status.OK: "The estimate succeeded.",
+    Status.BAD_ARGUMENT: "sigma must be positive and finite, and sample_weight finite, not negative and not all zero.",
+    Status.NO_GROUP: "No group of rows is both heavy and tight enough. Lower alpha or min_weight, or raise sigma.",
+    Status.SIZE_TOO_SMALL: "The list does not fit, and its lightest entries were left out. Raise size.",
+    Status.OUT_OF_STEPS: "The search ran out of steps or room. Radii hold but are wide. Raise alpha or min_weight.",
+    Status.TOO_MUCH_JUNK: "The rows do not fit one Gaussian plus a share eps of junk. Raise eps or sigma.",
+    Status.WRONG_COUNT: "The rows do not support so many components. Lower num_components.",
+}
+
+
+def first_problem(problems: dict[Status, ArrayLike]) -> Int[Array, ""]:
+    """The code of the first status whose condition is true."""
+    return jnp.select(list(problems.values()), [int(status) for status in problems], int(Status.OK))
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))  # pyright: ignore
+
+
+class Result(eqx.Module):
+    """An estimate together with its status, which `code` holds as an array."""
+
+    code: eqx.AbstractVar[Int[Array, ""]]
+
+    @property
+    def ok(self) -> Bool[Array, ""]:
+        return jnp.equal(self.code, int(Status.OK))
+
+    @property
+    def status(self) -> Status | Int[Array, "..."]:
+        """A `Status`; when traced or batched, an integer array that compares equal to one."""
+        return self.code if is_traced(self.code) or np.ndim(self.code) else Status(int(self.code))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The array fields by name: what `numpy.savez` takes, and what the constructor takes back."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.repr}
+
+    def __repr__(self) -> str:
+        def show(leaf: Any) -> Any:
+            return jax.typeof(leaf) if is_traced(leaf) else np.asarray(leaf)
+
+        status = self.status
+        fields = {"status": status.name if isinstance(status, Status) else status} | jax.tree.map(show, self.to_dict())
+        with np.printoptions(precision=3, threshold=24, edgeitems=3):
+            lines = [f"{name}={value}".replace("\n", "\n" + " " * (len(name) + 3)) for name, value in fields.items()]
+        return f"{type(self).__name__}(\n" + "".join(f"  {line}\n" for line in lines if line[:5] != "code=") + ")"
+
+
+def warn_unless_ok(result: Result) -> None:
+    status = result.status
+    if isinstance(status, Status) and status != Status.OK:
+        warnings.warn(f"{status.name}: {status.message}", RuntimeWarning, stacklevel=3)
+
+
+def heaviest_first(
+    mass: Array, valid: Bool[Array, " k"], size: int
+) -> tuple[Int[Array, " size"], Bool[Array, " size"]]:
+    """Indices of the valid entries by falling mass, padded to `size` with the first, and which are not padding."""
+    order = jnp.argsort(jnp.where(valid, -mass, jnp.inf))
+    filled = jnp.arange(size) < valid.sum()
+    return order[jnp.where(filled, jnp.arange(size), 0)], filled
+
+
+@jax.jit(static_argnames="length")
+def shorten(result: Any, length: int) -> Any:
+    """Cut the padding off every array that runs along the list."""
+    return jax.tree.map(lambda leaf: leaf[:length] if leaf.ndim else leaf, result)

@@ -1,0 +1,145 @@
+"""The working copy of the data: finite, in safe units, of bounded size, and outside differentiation."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+from jaxld._linalg import divide, dot
+from jaxld._rows import Rows
+from jaxld._sharding import replicate
+from jaxld._stats import quantile
+
+HUGE = 1e12  # units; sums of squares stay far inside float32's range
+Carry = TypeVar("Carry")
+
+
+class Frame(eqx.Module):
+    """The map from the caller's coordinates to the working ones."""
+
+    unit: Float[Array, ""]  # a power of two, so that dividing by it is exact
+    basis: Float[Array, "dim span"] | None  # the rows' span, where there are more columns than rows
+    total: Float[Array, ""]  # all rows' weight, junk included
+    sound: Bool[Array, ""]  # whether traced arguments were valid
+    dim: int = eqx.field(static=True)
+
+    def clean(self, x: Array, weight: Array | None) -> tuple[Float[Array, "rows dim"], Float[Array, " rows"]]:
+        """Rows in working units and their shares of the total weight. Unusable rows are zero in both."""
+        share = (jnp.ones(len(x)) if weight is None else weight) / self.total
+        usable = jnp.all(jnp.abs(x) / self.unit <= HUGE, axis=1) & (share > 0)
+        return jnp.where(usable[:, None], x, 0) / self.unit, jnp.where(usable, share, 0)
+
+    def project(self, x: Array) -> Array:
+        return x if self.basis is None else dot(x, self.basis)
+
+    def lift(self, x: Array) -> Array:
+        return x if self.basis is None else dot(x, self.basis.T)
+
+
+class Sample(eqx.Module):
+    """Rows in working coordinates. Each weight estimates a share of the caller's total weight."""
+
+    x: Float[Array, "size span"]
+    weight: Float[Array, " size"]
+    index: Int[Array, " size"]  # each row's place in the caller's data
+    step: Float[Array, ""]  # a row of weight w was drawn with probability w / step; zero if all were kept
+    sigma: Float[Array, ""] | None
+    frame: Frame
+
+
+def sample_size(rows: Rows, share: float) -> int:
+    """Enough rows that a group of weight `share` is seen clearly; all of them if that is nearly as many."""
+    count, dim = rows.x.shape
+    wanted = math.ceil(max(min(max(2000, 16 * dim) / share, 2**18), max(200, 4 * dim) / share))
+    return count if count <= 1.5 * wanted else wanted
+
+
+def draw(
+    weight: Float[Array, " rows"], size: int, key: PRNGKeyArray
+) -> tuple[Int[Array, " size"], Float[Array, " size"], Float[Array, ""]]:
+    """Indices, unbiased weights and the `step` of a Poisson sample that fits in `size` slots."""
+    if size >= len(weight):
+        return jnp.arange(len(weight)), weight, jnp.zeros(())
+    step = jnp.where((weight > 0).sum() > size, weight.sum() / max(size - 8 * math.sqrt(size), size / 4), 0)
+    chosen = jax.random.uniform(key, weight.shape) * step < weight
+    index = jnp.nonzero(chosen, size=size)[0]
+    return index, jnp.where(jnp.arange(size) < chosen.sum(), jnp.maximum(weight[index], step), 0), step
+
+
+def choose(weight: Float[Array, " rows"], count: int, key: PRNGKeyArray) -> Int[Array, " count"]:
+    """Independent draws of a row, in proportion to weight."""
+    return jax.random.choice(key, len(weight), (count,), p=weight)
+
+
+@jax.jit(static_argnames="size")
+def take_sample(rows: Rows, share: ArrayLike, sigma: ArrayLike | None, size: int, key: PRNGKeyArray) -> Sample:
+    """The working copy of `rows`. Groups of weight `share` keep their precision."""
+    rows, sigma = jax.lax.stop_gradient((rows, sigma))
+    given = jnp.ones(len(rows.x)) if rows.weight is None else rows.weight
+    sound = jnp.all((given >= 0) & jnp.isfinite(given)) & (given.max() > 0)
+    unit = _unit(rows.x, given / given.sum(), share)
+    if sigma is not None:
+        sound &= jnp.isfinite(sigma) & (sigma > 0)
+        sigma = jnp.clip(jnp.where(sound, sigma / unit, 1), 1 / HUGE, HUGE)
+    frame = Frame(unit, None, jnp.where(sound, given.sum(), jnp.inf), sound, rows.x.shape[1])
+
+    if size < len(given):
+        index, weight, step = draw(frame.clean(rows.x, given)[1], size, key)
+        index, weight = replicate((index, weight), rows.x)
+        x = replicate(frame.clean(rows.x[index], None)[0], rows.x)
+    else:
+        (x, weight), index, step = frame.clean(rows.x, given), jnp.arange(size), jnp.zeros(())
+    if frame.dim > size:  # QR errs relative to each row's own length, so huge rows do not blur the others
+        frame = Frame(unit, jnp.linalg.qr(x.T)[0], frame.total, sound, frame.dim)
+    return Sample(frame.project(x), weight, index, step, sigma, frame)
+
+
+def _unit(x: Float[Array, "rows dim"], weight: Float[Array, " rows"], share: ArrayLike) -> Float[Array, ""]:
+    """About the median row's magnitude, unless that would make a group of weight `share` underflow."""
+    magnitude = jnp.abs(x).max(1)
+    weight = jnp.where(jnp.all(jnp.isfinite(x), axis=1) & (magnitude > 0), weight, 0)
+    small, middle = (quantile(magnitude, weight, part * weight.sum()) for part in (share / 2, 0.5))
+    unit = jnp.clip(jnp.minimum(middle, 1e6 * small), 2.0**-100, 2.0**100)
+    return jnp.where(weight.any(), jnp.ldexp(1.0, jnp.frexp(unit)[1]), 1)
+
+
+def fold_rows(update: Callable[[Carry, Array, Array], Carry], start: Carry, rows: Rows, frame: Frame) -> Carry:
+    """Pass all the caller's rows, cleaned, through `update(carry, x, weight)` in blocks that fit the cache.
+
+    A block takes equally from each device's rows, so sharded data stays where it is.
+    """
+    count, dim = rows.x.shape
+    lanes = math.gcd(count, jax.device_count())
+    length = count // lanes
+    blocks = -(-length // max(2**19 // dim, 1024))
+    size = -(-length // blocks)
+
+    def step(carry: Carry, first: Array) -> tuple[Carry, None]:
+        begin = jnp.minimum(first, length - size)  # the last block overlaps the one before it
+
+        def cut(array: Array) -> Array:
+            block = jax.lax.dynamic_slice_in_dim(array.reshape(lanes, length, *array.shape[1:]), begin, size, axis=1)
+            return block.reshape(lanes * size, *array.shape[1:])
+
+        x, weight = frame.clean(*jax.tree.map(cut, (rows.x, rows.weight)))
+        return update(carry, x, jnp.where(jnp.tile(begin + jnp.arange(size) >= first, lanes), weight, 0)), None
+
+    return jax.lax.scan(step, start, size * jnp.arange(blocks))[0]
+
+
+@jax.custom_jvp
+def with_derivative_of_average(means: Array, member: Array, x: Array, weight: Array) -> Array:
+    """`means`, known to average the rows that the packed bits `member` mark, and differentiated as such."""
+    return means
+
+
+@with_derivative_of_average.defjvp
+def _average_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    means, member, x, weight = primals
+    marks = jnp.unpackbits(member, axis=1, count=len(x)).astype(x.dtype)
+    moved = dot(marks * weight, tangents[2]) + dot(marks * tangents[3], x) - dot(marks, tangents[3])[:, None] * means
+    return means, moved * divide(jnp.ones(()), dot(marks, weight))[:, None]

@@ -1,0 +1,94 @@
+"""Weighted statistics without sorting, for all rows or for each label."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from jaxld._linalg import divide, dot, normalise, root, squared_norm
+
+
+def average(x: Float[Array, "rows dim"], weight: Float[Array, " rows"]) -> Float[Array, " dim"]:
+    """The weighted mean, summed about one of the rows so that a common offset costs no precision."""
+    pivot = x[jnp.argmax(weight)]
+    return pivot + divide(dot(weight, x - pivot), weight.sum())
+
+
+def effective_count(weight: Float[Array, " rows"]) -> Float[Array, ""]:
+    """Kish's effective sample size."""
+    return divide(jnp.ones(()), squared_norm(divide(weight, weight.sum())))
+
+
+def quantile(
+    values: Float[Array, " rows"],
+    weight: Float[Array, " rows"],
+    mass: ArrayLike,
+    label: Int[Array, " rows"] | None = None,
+) -> Array:
+    """The least value, rounded up by under 0.1%, with weight `mass` at or below it. Values are not negative.
+
+    With `label`, `mass` and the answer have one entry for each label.
+    """
+    # Non-negative floats are ordered as their bit patterns are, so the answer can be found bit by bit.
+    bits = jax.lax.bitcast_convert_type(jnp.abs(values).astype(jnp.float32), jnp.int32)
+
+    def decide(i: Array, found: Array) -> Array:
+        trial = found | jnp.left_shift(1, 30 - i).astype(jnp.int32)
+        if label is None:
+            below = jnp.sum(jnp.where(bits < trial, weight, 0))
+        else:
+            below = jax.ops.segment_sum(jnp.where(bits < trial[label], weight, 0), label, len(found))
+        return jnp.where(below < mass, trial, found)
+
+    found = jax.lax.fori_loop(0, 18, decide, jnp.zeros(jnp.shape(mass), jnp.int32))
+    finite = jnp.minimum(found | 0x1FFF, 0x7F7FFFFF)
+    return jax.lax.bitcast_convert_type(finite, jnp.float32).astype(values.dtype)
+
+
+def moments(
+    x: Float[Array, "rows dim"], weight: Float[Array, " rows"], label: Int[Array, " rows"], count: int
+) -> tuple[Float[Array, " count"], Float[Array, "count dim"], Float[Array, " count"]]:
+    """Each label's mass, mean, and variance per coordinate. Labels outside `range(count)` are left out."""
+    mass = jax.ops.segment_sum(weight, label, count)
+    mean = jnp.zeros((count, x.shape[1]))
+    for _ in range(2):  # the second pass sums small residuals, which mends the rounding of the first
+        mean += divide(jax.ops.segment_sum(weight[:, None] * (x - mean[label]), label, count), mass[:, None])
+    scatter = jax.ops.segment_sum(weight * squared_norm(x - mean[label]), label, count)
+    return mass, mean, divide(scatter, mass * x.shape[1])
+
+
+def widest_spread(
+    x: Float[Array, "rows dim"],
+    weight: Float[Array, " rows"],
+    label: Int[Array, " rows"],
+    count: int,
+    dim: int,
+    key: PRNGKeyArray,
+) -> tuple[Float[Array, " count"], Float[Array, "count dim"]]:
+    """Each label's largest standard deviation, and its direction. `dim` is the dimension that the rows came from."""
+    mass, mean, variance = moments(x, weight, label, count)
+    y, share = x - mean[label], divide(weight, mass[label])
+
+    def sharpen(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        along = jnp.sum(y * state[1][label], axis=1)
+        image = jax.ops.segment_sum((share * along)[:, None] * y, label, count)
+        return jax.ops.segment_sum(share * along**2, label, count), normalise(image)
+
+    top, axis = jax.lax.fori_loop(0, 8, sharpen, (variance, normalise(jax.random.normal(key, mean.shape))))
+    ratio = dim * jax.ops.segment_sum(share**2, label, count)
+    return population_spread(top, variance * x.shape[1] / dim, ratio), axis
+
+
+def population_spread(top: Array, bulk: Array, ratio: Array) -> Array:
+    """The standard deviation behind a top sample eigenvalue, given the mean variance and dimension / rows.
+
+    A variance v among others of size `bulk` shows as v (1 + ratio bulk / (v - bulk)); this solves for v.
+    """
+    seen = divide(top, bulk)
+    half = (seen + 1 - ratio) / 2
+    spike = jnp.where(seen > (1 + jnp.sqrt(ratio)) ** 2, half + root(half**2 - seen), root(seen))
+    return root(bulk * jnp.maximum(spike, 1))
+
+
+def chi_square_bound(dim: ArrayLike, surprise: ArrayLike) -> Array:
+    """A chi-square variable exceeds this with probability at most exp(-surprise) (Laurent and Massart)."""
+    return dim + 2 * jnp.sqrt(jnp.multiply(dim, surprise)) + 2 * surprise

@@ -1,0 +1,90 @@
+"""Join the polished estimates and the leaves into one certified list, in the caller's units."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxld._linalg import divide, root, squared_norm
+from jaxld._result import Status, first_problem
+from jaxld._rows import Rows
+from jaxld._sample import Sample, with_derivative_of_average
+from jaxld.decode.candidates import Candidates
+from jaxld.decode.drivers import Forest
+from jaxld.decode.polish import propose
+from jaxld.decode.radii import certify
+from jaxld.decode.reduction import Entries, leaves_to_keep, without_duplicates
+from jaxld.groups.pieces import Pieces, gate
+from jaxld.groups.valleys import Groups
+from jaxld.multifilter import Tails
+
+
+@jax.jit(static_argnames="length")
+def assemble(
+    rows: Rows,
+    sample: Sample,
+    forest: Forest,
+    found: tuple[Pieces, Groups, Array] | None,
+    guesses: Float[Array, " guesses"],
+    tails: Tails,
+    alpha: ArrayLike,
+    length: int,
+) -> Candidates:
+    """The list, padded to `length`. `found` is what polishing found, if it ran."""
+    frame = sample.frame
+
+    def located(entries: Entries) -> Array:
+        return jax.lax.stop_gradient(frame.project(entries.means))
+
+    limit = jnp.floor((3 if sample.sigma is None else 1.5) / alpha)
+    if found is None:
+        leaves = _leaf_entries(rows, sample, forest, sample.weight)
+        polished = leaves.only(jnp.zeros_like(leaves.valid)).heaviest(1)
+    else:
+        polished, unexplained = propose(rows, sample, *found, guesses, alpha)
+        polished = without_duplicates(polished.heaviest(min(2 * length + 2, len(polished.valid))), limit)
+        leaves = _leaf_entries(rows, sample, forest, unexplained)
+    loose = leaves.support > alpha / 4
+    leaves = leaves.only(leaves_to_keep(located(polished), polished.valid, forest.leaves, leaves.valid, loose, limit))
+    everything = jax.tree.map(lambda *parts: jnp.concatenate(parts), polished, leaves)
+    entries = everything.heaviest(length)
+
+    # A cell that no leaf reaches cannot hold a Gaussian's mean, so any radius holds. Its rows' own is the natural one.
+    radii = certify(located(entries), entries.sigmas, entries.valid, forest)
+    radii = jnp.where(radii > 0, radii, entries.sigmas * (1 + tails.shift(tails.core)))
+    rounding = 4 * jnp.finfo(radii.dtype).eps * root(squared_norm(located(entries)))
+    radii = jnp.where((forest.count > 0) & frame.sound, radii + rounding, jnp.inf)
+    problems = {
+        Status.BAD_ARGUMENT: ~frame.sound,
+        Status.NO_GROUP: forest.count == 0,
+        Status.SIZE_TOO_SMALL: everything.valid.sum() > length,
+        Status.OUT_OF_STEPS: ~forest.complete,
+    }
+    return Candidates(
+        means=rows.layout.restore(entries.means * frame.unit),
+        radii=jnp.where(entries.valid, radii, radii[0]) * frame.unit,
+        sigmas=entries.sigmas * frame.unit,
+        support=jnp.where(entries.valid, entries.support, 0),
+        valid=entries.valid,
+        spreads=jnp.maximum(entries.spreads, rounding / frame.dim**0.5 + 1e-12) * frame.unit,
+        thresholds=jnp.maximum(entries.thresholds, 2 * rounding) * frame.unit,
+        code=first_problem(problems),
+    )
+
+
+def _leaf_entries(rows: Rows, sample: Sample, forest: Forest, unexplained: Float[Array, " rows"]) -> Entries:
+    """An entry for each leaf's own mean. Its support is the `unexplained` weight in it."""
+    frame, leaves, span = sample.frame, forest.leaves, sample.x.shape[1]
+
+    def weigh(i: Array, support: Array) -> Array:
+        return support.at[i].set(jnp.sum(jnp.unpackbits(leaves.member[i], count=len(unexplained)) * unexplained))
+
+    x, weight = frame.clean(*jax.tree.map(lambda array: array[sample.index], (rows.x, rows.weight)))
+    weight *= jax.lax.stop_gradient(divide(sample.weight, weight))
+    return Entries(
+        means=with_derivative_of_average(frame.lift(leaves.mean), leaves.member, x, weight),
+        sigmas=leaves.sigma,
+        support=jax.lax.fori_loop(0, forest.count, weigh, jnp.zeros_like(leaves.mass)),
+        valid=forest.real,
+        spreads=root(leaves.variance * span / frame.dim),
+        thresholds=root(gate(span) * leaves.variance),
+    )

@@ -1,0 +1,82 @@
+"""NaiveClustering (Lemma 3.5): disjoint roots of bounded width, one of which holds the inliers' core."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxld._linalg import squared_norm
+from jaxld._sample import choose, draw
+from jaxld.multifilter import Node, Tails
+
+_PROBES = 1024  # drawn at a time
+
+
+class Roots(NamedTuple):
+    """Root i holds the rows with `islands[guess[i]] == island[i]`. Only the first `count` exist."""
+
+    islands: Int[Array, "guesses rows"]
+    sigmas: Float[Array, " guesses"]
+    guess: Int[Array, " capacity"]
+    island: Int[Array, " capacity"]
+    count: Int[Array, ""]
+
+    def node(self, i: Array | int, tails: Tails, dim: int) -> Node:
+        return Node.root(self.islands[self.guess[i]] == self.island[i], self.sigmas[self.guess[i]], tails, dim)
+
+
+@jax.jit(static_argnames=("capacity", "batch_size"))
+def naive_clustering(
+    x: Float[Array, "rows dim"],
+    weight: Float[Array, " rows"],
+    sigmas: Float[Array, " guesses"],
+    tails: Tails,
+    key: PRNGKeyArray,
+    *,
+    capacity: int,
+    batch_size: int,
+) -> Roots:
+    """The roots for every finite guess of sigma, from random probes in place of all pairs of rows.
+
+    Some probe is an inlier, and so has the core within `reach`. A probe with that much weight near it, and no earlier
+    centre within `reach`, becomes a centre and claims the ball of twice that radius. Balls that share a row are joined.
+    """
+    batch_key, key = jax.random.split(key)
+    index, batch_weight, step = draw(weight, batch_size, batch_key)
+    batch, reaches = x[index], tails.reach * sigmas
+    core = tails.core * tails.mass
+    enough = core - jnp.sqrt(2 * (tails.surprise + jnp.log(2)) * core * step)
+    probes = jnp.ceil((tails.surprise + jnp.log(2)) / jnp.maximum(core, tails.mass / 16)).astype(int)
+
+    def claim(islands: Array, name: Array, ball: Array) -> Array:
+        touched = jnp.zeros(capacity + 1, bool).at[islands].max(ball).at[capacity].set(False)
+        return jnp.where(ball | touched[islands], name, islands)
+
+    def visit(probe: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        new = ~state[1][:, probe] & jnp.isfinite(sigmas)
+
+        def weigh() -> Array:
+            squares = squared_norm(batch - x[probe])
+            return jax.vmap(lambda reach: jnp.sum(jnp.where(squares <= reach**2, batch_weight, 0)))(reaches)
+
+        new &= jax.lax.cond(new.any(), weigh, lambda: jnp.zeros_like(sigmas)) >= enough
+
+        def add_centre(islands: Array, covered: Array, names: Array) -> tuple[Array, Array, Array]:
+            distance = jnp.where(new[:, None] & (weight > 0), jnp.sqrt(squared_norm(x - x[probe])), jnp.nan)
+            # Out of names, further balls share the last one: a wider root, but still a sound one.
+            islands = jax.vmap(claim)(islands, jnp.minimum(names, capacity - 1), distance <= 2 * reaches[:, None])
+            return islands, covered | (distance <= reaches[:, None]), names + new
+
+        return jax.lax.cond(new.any(), add_centre, lambda *state: state, *state)
+
+    def in_batches(b: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        rows = choose(weight, _PROBES, jax.random.fold_in(key, b))
+        return jax.lax.fori_loop(0, jnp.minimum(_PROBES, probes - b * _PROBES), lambda i, s: visit(rows[i], s), state)
+
+    shape = (len(sigmas), len(x))
+    start = jnp.full(shape, capacity), jnp.zeros(shape, bool), jnp.zeros(len(sigmas), int)
+    islands = jax.lax.fori_loop(0, -(-probes // _PROBES), in_batches, start)[0]
+    exists = jax.vmap(lambda islands: jnp.bincount(islands, weight, length=capacity) > 0)(islands)
+    guess, island = jnp.nonzero(exists, size=exists.size)
+    return Roots(islands, sigmas, guess, island, exists.sum())

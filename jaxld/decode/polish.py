@@ -1,0 +1,70 @@
+"""Polishing: turn pieces into estimates, and into guesses of sigma. The tree's radii do not depend on it."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from jaxld._linalg import divide, root, squared_norm
+from jaxld._rows import Rows
+from jaxld._sample import Sample, draw
+from jaxld._stats import widest_spread
+from jaxld.decode.drivers import Forest
+from jaxld.decode.reduction import Entries
+from jaxld.groups.finish import finish, junk_thresholds, pool
+from jaxld.groups.pieces import HEAVY, Pieces, assign, gate, worth_of_split
+from jaxld.groups.search import Field
+from jaxld.groups.valleys import Groups
+from jaxld.scales import guess_sigmas, neighbourhood_spreads
+
+
+@jax.jit(static_argnames="dim")
+def measure(field: Field, pieces: Pieces, groups: Groups, dim: int, key: PRNGKeyArray) -> tuple[Array, Array]:
+    """The widest spread of each group, then each piece, if it is worth proposing, else infinity; and sigma guesses."""
+    keys = jax.random.split(key, 3)
+    index, weight, _ = draw(field.weight, 4 * field.batch_size, keys[0])
+    x, whole = field.x[index], groups.whole[groups.owner]
+    label = assign(pieces, x, gate(pieces.dim))
+    labels = jnp.stack([jnp.append(groups.owner, pieces.slots)[label], label])
+    spreads = jax.lax.map(lambda label: widest_spread(x, weight, label, pieces.slots, dim, keys[1])[0], labels).ravel()
+
+    # A piece is proposed beside its group only if it stands out from the rest, as no part of one Gaussian does.
+    part = divide(pieces.mass, whole.mass)
+    gap = divide(squared_norm(pieces.centre - whole.centre), (1 - part) ** 2)
+    rest = divide(whole.variance - part * pieces.variance, 1 - part) - part * gap / pieces.dim
+    gain, naming = worth_of_split(part, (pieces.variance, rest), gap, pieces.dim)
+    stands_out = (part < 0.99) & (gain > naming)
+    mass = jnp.concatenate([groups.whole.mass, jnp.where(stands_out, pieces.mass, 0)])
+    floor = root(jnp.concatenate([groups.whole.variance, pieces.variance]) * pieces.dim / dim)
+    spreads = jnp.where(mass >= HEAVY * field.share, jnp.maximum(spreads, floor), jnp.inf)
+
+    unexplained = (label == pieces.slots) | (whole.mass[label] < 0.9 * field.share)
+    suspected = neighbourhood_spreads(x, weight, unexplained, field.share, dim, keys[2])
+    return spreads, guess_sigmas(spreads, jnp.maximum(suspected, 1e-12))
+
+
+@jax.jit
+def seed_from_leaves(pieces: Pieces, forest: Forest, share: ArrayLike) -> Pieces:
+    """With a new piece on each leaf, in case the tree isolated a group that the search missed."""
+    leaves = forest.leaves
+    mass = jnp.where(forest.real, share, 0)
+    return pieces.extended(Pieces.of(mass, leaves.mean, leaves.variance))
+
+
+def propose(
+    rows: Rows, sample: Sample, pieces: Pieces, groups: Groups, spread: Array, guesses: Array, share: ArrayLike
+) -> tuple[Entries, Float[Array, " rows"]]:
+    """An average over all the caller's rows for each group and piece, and the weight in the sample that none explains.
+
+    This holds ListReduction's support test: an entry is valid only if it is heavy enough, and tight enough.
+    """
+    thresholds = junk_thresholds(sample, pieces)
+    single = finish(rows, sample, pieces, thresholds)
+    both = jax.tree.map(lambda *halves: jnp.concatenate(halves), pool(single, groups.owner), single)
+    offsets = root(squared_norm(pieces.centre - groups.whole.centre[groups.owner]))
+    reach = jnp.zeros(pieces.slots).at[groups.owner].max(jnp.where(pieces.mass > 0, thresholds + offsets, 0))
+    tight = jnp.isfinite(spread) if sample.sigma is None else spread <= 1.3 * sample.sigma
+    valid = tight & (both.mass >= HEAVY * share)
+    rung = jnp.minimum(jnp.sum(guesses < spread[:, None], axis=1), jnp.isfinite(guesses).sum() - 1)
+    entries = Entries(both.centre, guesses[rung], both.mass, valid, root(both.variance), jnp.append(reach, thresholds))
+    explains = jnp.append(valid[groups.owner] | valid[pieces.slots :], False)
+    return entries, jnp.where(explains[assign(pieces, sample.x, gate(pieces.dim))], 0, sample.weight)

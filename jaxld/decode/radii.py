@@ -1,0 +1,53 @@
+"""From leaves to radii: how far the true mean can be from whichever candidate is nearest to it."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxld._linalg import dot, root, squared_norm
+from jaxld.decode.drivers import Forest
+from jaxld.multifilter import Leaf
+
+SLICES = 16
+
+
+def certify(
+    means: Float[Array, "k dim"], sigmas: Float[Array, " k"], valid: Bool[Array, " k"], forest: Forest
+) -> Float[Array, " k"]:
+    """Each candidate's largest bound over the leaves, at its sigma, that can reach its Voronoi cell; else zero.
+
+    This holds for any list at all, so polishing, merging and dropping cannot break the guarantee.
+    """
+
+    def add(i: Array, radii: Array) -> Array:
+        leaf: Leaf = jax.tree.map(lambda field: field[i], forest.leaves)
+        in_cylinder = jax.vmap(_bound, (None, None, None, 0, 0, 0))
+        bounds = in_cylinder(means - leaf.mean, valid, leaf.radius, leaf.axes, leaf.spans, leaf.widths).min(0)
+        bounds = jnp.where(jnp.isfinite(leaf.radius), bounds, jnp.inf)
+        return jnp.where(sigmas == leaf.sigma, jnp.maximum(radii, bounds), radii)
+
+    return jax.lax.fori_loop(0, forest.count, add, jnp.where(sigmas >= forest.skipped_from, jnp.inf, 0))
+
+
+def _bound(
+    offsets: Float[Array, "k dim"], valid: Bool[Array, " k"], radius: Array, axis: Array, span: Array, width: Array
+) -> Float[Array, " k"]:
+    """The bounds for the part of a cylinder inside the ball about the origin, taken slice by slice."""
+    edges = jnp.linspace(*jnp.clip(span, -radius, radius), SLICES + 1)
+    middle, half = (edges[1:] + edges[:-1]) / 2, (edges[1] - edges[0]) / 2
+    disc = jnp.minimum(width, root(radius**2 - jnp.maximum(jnp.abs(middle) - half, 0) ** 2))
+    along = dot(offsets, axis)
+    across = offsets - along[:, None] * axis
+
+    # The best candidate for a slice is this far from its farthest point, and the nearest can only be nearer.
+    farthest = (jnp.abs(along - middle[:, None]) + half) ** 2 + (root(squared_norm(across)) + disc[:, None]) ** 2
+    farthest = jnp.where(valid, farthest, jnp.inf)
+    best = farthest.argmin(1)
+
+    # Candidate c beats the best, b, at a point y if 2 y . (c - b) >= |c|^2 - |b|^2.
+    lead = along - along[best, None]
+    sideways = root(squared_norm(across - across[best, None]))
+    pull = lead * middle[:, None] + jnp.abs(lead) * half + sideways * disc[:, None]
+    lengths = squared_norm(offsets)
+    reached = 2 * pull >= lengths - lengths[best, None]
+    return jnp.where(reached, jnp.sqrt(farthest.min(1))[:, None], 0).max(0)

@@ -1,0 +1,79 @@
+"""ListReduction (Proposition B.1): a short list from the polished estimates and the leaves' own means."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from jaxld._linalg import root, squared_norm
+from jaxld._result import heaviest_first
+from jaxld.multifilter import Leaf
+
+DUPLICATE = 0.25  # sigmas; the paper's 2 (beta + t) would join groups that are plainly apart
+NEGLIGIBLE = 0.25  # of a leaf's radius
+
+
+class Entries(eqx.Module):
+    """Would-be candidates, in working units. The fields are those of `Candidates`."""
+
+    means: Float[Array, "k dim"]
+    sigmas: Float[Array, " k"]
+    support: Float[Array, " k"]
+    valid: Bool[Array, " k"]
+    spreads: Float[Array, " k"]
+    thresholds: Float[Array, " k"]
+
+    def only(self, valid: Bool[Array, " k"]) -> "Entries":
+        return eqx.tree_at(lambda entries: entries.valid, self, valid)
+
+    def heaviest(self, length: int) -> "Entries":
+        """By falling support, cut or padded to `length`."""
+        order, valid = heaviest_first(self.support, self.valid, length)
+        return jax.tree.map(lambda field: field[order], self).only(valid)
+
+
+def without_duplicates(entries: Entries, limit: ArrayLike) -> Entries:
+    """The first `limit` entries that do not all but coincide with a tighter one."""
+    means, sigmas, spreads = jax.lax.stop_gradient((entries.means, entries.sigmas, entries.spreads))
+    index = jnp.arange(len(means))
+
+    def drop_beside(i: Array, valid: Array) -> Array:
+        near = squared_norm(means - means[i]) <= (DUPLICATE * jnp.minimum(sigmas, sigmas[i])) ** 2
+        return valid & ~(valid[i] & near & (spreads >= spreads[i]) & (index != i))
+
+    valid = jax.lax.fori_loop(0, entries.valid.sum(), drop_beside, entries.valid)
+    return entries.only(valid & (jnp.cumsum(valid) <= limit))
+
+
+def leaves_to_keep(
+    means: Float[Array, "k dim"],
+    valid: Bool[Array, " k"],
+    leaves: Leaf,
+    real: Bool[Array, " leaves"],
+    unexplained: Bool[Array, " leaves"],
+    limit: ArrayLike,
+) -> Bool[Array, " leaves"]:
+    """The `real` leaves whose own means should join the list `means`, farthest from it first.
+
+    A leaf's distance from the list adds to the radii. A near-duplicate is left out, and so is a leaf whose rows the
+    list explains if its distance is small beside its radius. Past `limit` entries, only a leaf whose ball holds no
+    candidate is let in.
+    """
+    slack = jnp.where(unexplained, 0, jnp.maximum(NEGLIGIBLE * leaves.radius, leaves.sigma))
+    close = jnp.maximum(DUPLICATE * leaves.sigma, slack)
+
+    def approach(gaps: Array, mean: Array) -> Array:
+        return jnp.minimum(gaps, root(squared_norm(leaves.mean - mean)))
+
+    def need(gaps: Array, kept: Array) -> Array:
+        room = valid.sum() + kept.sum() < limit
+        wanted = real & ~kept & ((gaps > jnp.where(room, close, leaves.radius)) | jnp.isinf(gaps))
+        return jnp.where(wanted, jnp.minimum(gaps, 1e15) / leaves.sigma, 0)
+
+    def keep_farthest(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        farthest = jnp.argmax(need(*state))
+        return approach(state[0], leaves.mean[farthest]), state[1].at[farthest].set(True)
+
+    order = jnp.argsort(~valid)
+    gaps = jax.lax.fori_loop(0, valid.sum(), lambda i, g: approach(g, means[order[i]]), jnp.full(len(real), jnp.inf))
+    return jax.lax.while_loop(lambda state: need(*state).any(), keep_farthest, (gaps, jnp.zeros_like(real)))[1]

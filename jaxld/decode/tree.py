@@ -1,0 +1,45 @@
+"""The record of a search: one entry for each step that the worklist took."""
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxld.multifilter import Stage, Verdict
+
+
+class Tree(eqx.Module):
+    """The tree of (T, alpha) subsets, parents before children. Lengths are in the data's units.
+
+    Attributes:
+        parent: the node that each was cut from; -1 for a root.
+        verdict: a `Verdict`; YES marks a leaf.
+        stage: the `Stage` that gave a verdict other than YES.
+        mass: the share of the data's weight in the node.
+        kept: the share of the inliers that the node has, if it is the one that holds them.
+        sigma: the bound on the inliers' spread.
+        radius: the node's certificate.
+    """
+
+    parent: Int[np.ndarray, " nodes"]
+    verdict: Int[np.ndarray, " nodes"]
+    stage: Int[np.ndarray, " nodes"]
+    mass: Float[np.ndarray, " nodes"]
+    kept: Float[np.ndarray, " nodes"]
+    sigma: Float[np.ndarray, " nodes"]
+    radius: Float[np.ndarray, " nodes"]
+
+    def __len__(self) -> int:
+        return len(self.parent)
+
+    def describe(self, node: int) -> str:
+        """What happened at a node, such as 'split (quadratic)'."""
+        verdict = Verdict(self.verdict[node])
+        return "leaf" if verdict == Verdict.YES else f"{verdict.name} ({Stage(self.stage[node]).name})".lower()
+
+    def __str__(self) -> str:
+        depth, lines = {-1: -1}, []
+        for node, parent in enumerate(self.parent):
+            depth[node] = depth[parent] + 1
+            figures = f"{self.mass[node]:.1%} of the rows, sigma {self.sigma[node]:.3g}, radius {self.radius[node]:.3g}"
+            lines.append(f"{'  ' * depth[node]}{self.describe(node)}: {figures}")
+        return "\n".join(lines)

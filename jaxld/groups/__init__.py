@@ -1,0 +1,1 @@
+"""Heuristic search for groups of rows. It proposes and polishes; the multifilter tree certifies."""

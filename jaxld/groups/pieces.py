@@ -1,0 +1,171 @@
+"""Pieces: small spherical models that together explain the rows, junk included.
+
+A piece is a Student-t whose tails are heavy in few dimensions, as measured classes' are, and nearly Gaussian in many.
+Pieces sit in fixed slots, live ones first, and are visited in blocks, so work follows the live count.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from jaxld._linalg import divide, dot, squared_distances, squared_norm
+
+BLOCK = 32
+HEAVY = 0.7  # a group of weight alpha is expected to show at least this share of it
+
+
+class Pieces(eqx.Module):
+    centre: Float[Array, "slots dim"]
+    variance: Float[Array, " slots"]  # per coordinate
+    mass: Float[Array, " slots"]  # zero in a free slot
+
+    @classmethod
+    def empty(cls, slots: int, dim: int) -> "Pieces":
+        return cls(jnp.zeros((slots, dim)), jnp.ones(slots), jnp.zeros(slots))
+
+    @classmethod
+    def of(cls, mass: Array, centre: Array, variance: Array) -> "Pieces":
+        """From moments. No variance is smaller than the centre's own rounding error."""
+        rounding = (2 * jnp.finfo(centre.dtype).eps) ** 2 * squared_norm(centre) / centre.shape[-1]
+        return cls(centre, jnp.maximum(variance, rounding + 1e-24), mass)
+
+    @property
+    def dim(self) -> int:
+        return self.centre.shape[-1]
+
+    @property
+    def slots(self) -> int:
+        return len(self.mass)
+
+    @property
+    def end(self) -> Int[Array, ""]:
+        """One past the last live slot."""
+        return jnp.max(jnp.where(self.mass > 0, jnp.arange(self.slots) + 1, 0))
+
+    def __getitem__(self, index: Any) -> "Pieces":
+        return jax.tree.map(lambda field: field[index], self)
+
+    def put(self, index: Any, other: "Pieces") -> "Pieces":
+        """With `other` in the slots `index`. Slots that do not exist are skipped."""
+        return jax.tree.map(lambda mine, theirs: mine.at[index].set(theirs, mode="drop"), self, other)
+
+    def only(self, keep: Bool[Array, " slots"]) -> "Pieces":
+        return Pieces(self.centre, self.variance, jnp.where(keep, self.mass, 0))
+
+    def packed(self) -> "Pieces":
+        return self[jnp.argsort(-self.mass)]
+
+    def extended(self, other: "Pieces") -> "Pieces":
+        """With as many of `other`'s live pieces as fit after its own."""
+        live = other.mass > 0
+        return self.put(jnp.where(live, self.end + jnp.cumsum(live) - 1, self.slots), other)
+
+    def distances(self, x: Float[Array, "rows dim"]) -> Float[Array, "slots rows"]:
+        """Squared, and meaningless for free slots."""
+        return squared_distances(jnp.where(self.mass[:, None] > 0, self.centre, self.centre[0]), x)
+
+
+def fold_blocks(update: Callable[[Any, Array, Pieces], Any], start: Any, pieces: Pieces) -> Any:
+    """Run `update(carry, slots, block)` over the blocks that hold live pieces."""
+
+    def step(i: Array, carry: Any) -> Any:
+        slots = i * BLOCK + jnp.arange(BLOCK)
+        return update(carry, slots, pieces[slots])
+
+    return jax.lax.fori_loop(0, (pieces.end + BLOCK - 1) // BLOCK, step, start)
+
+
+def gate(dim: int) -> float:
+    """The squared distance, in variances, past which a piece explains nothing: five deviations of a chi-square."""
+    return dim * max((1 - 2 / (9 * dim) + 5 * (2 / (9 * dim)) ** 0.5) ** 3, 1.5)
+
+
+def _freedom(dim: int) -> int:
+    return max(4, 2 * dim)
+
+
+def _log_density(block: Pieces, x: Array, reach: ArrayLike) -> tuple[Array, Array]:
+    """Each piece's weighted log density at each row, up to a constant; and squared distances in variances."""
+    scaled, dim = block.distances(x) / block.variance[:, None], block.dim
+    height = jnp.log(block.mass) - dim / 2 * jnp.log(block.variance)
+    density = height[:, None] - (_freedom(dim) + dim) / 2 * jnp.log(1 + scaled / _freedom(dim))
+    within = scaled <= reach
+    return jnp.where(within, density, -jnp.inf), jnp.where(within, scaled, 0)
+
+
+def assign(pieces: Pieces, x: Float[Array, "rows dim"], reach: ArrayLike) -> Int[Array, " rows"]:
+    """The slot that explains each row best, or `pieces.slots` if no piece is within `reach`, in variances."""
+
+    def update(best: tuple[Array, Array], slots: Array, block: Pieces) -> tuple[Array, Array]:
+        density, _ = _log_density(block, x, reach)
+        top = density.max(0)
+        slot = jnp.where(density == top, slots[:, None], pieces.slots).min(0)
+        return jnp.maximum(top, best[0]), jnp.where(top > best[0], slot, best[1])
+
+    return fold_blocks(update, (jnp.full(len(x), -jnp.inf), jnp.full(len(x), pieces.slots)), pieces)[1]
+
+
+def refit(pieces: Pieces, x: Float[Array, "rows dim"], weight: Float[Array, " rows"], row_mass: Array) -> Pieces:
+    """One EM step. A piece with under two and a half rows, of weight `row_mass` each, is freed."""
+    dim = pieces.dim
+
+    def add(total: tuple[Array, Array], _: Array, block: Pieces) -> tuple[Array, Array]:
+        density, _ = _log_density(block, x, gate(dim))
+        top = jnp.maximum(total[0], density.max(0))
+        return top, total[1] * jnp.exp(total[0] - top) + jnp.exp(density - top).sum(0)
+
+    top, total = fold_blocks(add, (jnp.full(len(x), -1e30), jnp.zeros(len(x))), pieces)
+    share = divide(weight, total)
+
+    def update(new: Pieces, slots: Array, block: Pieces) -> Pieces:
+        density, scaled = _log_density(block, x, gate(dim))
+        owned = jnp.exp(density - top) * share
+        pull = owned * (_freedom(dim) + dim) / (_freedom(dim) + scaled)
+        mass, pulled, pivot = owned.sum(1), pull.sum(1), block.centre[0]
+        offset = block.centre - pivot
+        move = divide(dot(pull, x - pivot), pulled[:, None]) - offset
+        variance = (divide(jnp.sum(pull * scaled, axis=1), pulled) * block.variance - squared_norm(move)) / dim
+        variance = jnp.maximum(variance, (8 * jnp.finfo(x.dtype).eps) ** 2 * squared_norm(offset) / dim)
+        live = mass > 2.5 * row_mass
+        unbiased = jnp.where(live, variance * divide(mass, mass - row_mass), 1)
+        return new.put(slots, Pieces.of(jnp.where(live, mass, 0), block.centre + move, unbiased))
+
+    return fold_blocks(update, pieces, pieces)
+
+
+def union(a: Pieces, b: Pieces) -> Pieces:
+    """The piece with the moments of both."""
+    part = divide(b.mass, a.mass + b.mass)
+    gap = b.centre - a.centre
+    variance = (1 - part) * a.variance + part * b.variance + part * (1 - part) * squared_norm(gap) / a.dim
+    return Pieces(a.centre + part[..., None] * gap, variance, a.mass + b.mass)
+
+
+def worth_of_split(
+    part: Array, variances: tuple[Array, Array], squared_gap: Array, dim: int
+) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
+    """What two pieces gain in log likelihood over their union, and what saying which is which costs, per row.
+
+    `part` is the first one's share of their mass. No way of splitting one Gaussian gains more than it costs.
+    """
+    first, second = variances
+    joint = part * first + (1 - part) * second + part * (1 - part) * squared_gap / dim
+    gain = dim / 2 * (part * jnp.log(joint / first) + (1 - part) * jnp.log(joint / second))
+    return gain, jax.scipy.special.entr(part) + jax.scipy.special.entr(1 - part)
+
+
+def join_pairs(pieces: Pieces, partner: Int[Array, " slots"], cost: Float[Array, " slots"]) -> tuple[Pieces, Array]:
+    """Merge each slot with its `partner` where neither has a cheaper merge on offer. Infinite cost offers none.
+
+    Also returns the slot that each one went to.
+    """
+    slot = jnp.arange(pieces.slots)
+    rank = jnp.zeros_like(slot).at[jnp.argsort(cost)].set(slot)
+    best = rank.at[partner].min(jnp.where(jnp.isfinite(cost), rank, pieces.slots))
+    leaves = jnp.isfinite(cost) & (best == rank) & (best[partner] == rank)
+    merged = pieces.put(jnp.where(leaves, partner, pieces.slots), union(pieces[partner], pieces))
+    return merged.only(~leaves), jnp.where(leaves, partner, slot)

@@ -1,0 +1,117 @@
+"""The spectral filter for a minority of junk (Diakonikolas, Kamath, Kane, Li, Moitra and Stewart, 2016)."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.stats import norm
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+
+from jaxld._linalg import divide, dot, principal_axes, root, squared_norm
+from jaxld._sample import choose
+from jaxld._stats import effective_count, population_spread, quantile
+
+AXES = 32  # directions treated in one round
+MAX_ROUNDS = 24
+BINS = 128
+
+
+class Filtered(NamedTuple):
+    weight: Float[Array, " rows"]  # the given weight, or zero
+    centre: Float[Array, " dim"]
+    sigma: Float[Array, ""]
+    cutting: Bool[Array, ""]  # whether the last round still found rows to remove
+    rounds: Array
+
+
+def spectral_filter(
+    x: Float[Array, "rows span"],
+    weight: Float[Array, " rows"],
+    budget: ArrayLike,
+    sigma: Float[Array, ""] | None,
+    dim: int,
+    key: PRNGKeyArray,
+) -> Filtered:
+    """Remove rows, of weight `budget` at most, until no direction spreads more than a Gaussian sample would.
+
+    `dim` is the dimension that the rows came from. Without `sigma`, the rows' robust spread stands in for it.
+    """
+    least = weight.sum() - budget
+
+    def one_round(state: Filtered) -> Filtered:
+        y = x - state.centre
+        # Very far rows would swamp the covariance in float32; eight median distances is beyond any Gaussian's reach.
+        squares = squared_norm(y)
+        reach = jnp.maximum(64 * quantile(squares, state.weight, 0.5 * state.weight.sum()), _floor(sigma, dim))
+        near = jnp.where(squares <= reach, state.weight, 0)
+        near = jnp.where(near.sum() >= least, near, state.weight)
+        shares = divide(near, near.sum())
+        shift = dot(shares, y)
+        scaled = (y - shift) * jnp.sqrt(shares)[:, None]
+        axes = principal_axes(scaled, AXES, jax.random.fold_in(key, state.rounds))
+        along = jnp.where(near > 0, dot(axes, y.T) - dot(axes, shift)[:, None], 0)
+        variances = dot(along**2, shares)
+
+        count = jnp.maximum(effective_count(near), 1)
+        if sigma is None:
+            widest = _trimmed_variances(along, shares).max()
+            spread = root(widest) * (1 + 3 / jnp.sqrt(count))
+            estimate = population_spread(widest, jnp.sum(scaled**2) / dim, dim / count)
+        else:  # the finite-sample spectral edge
+            spread, estimate = sigma * (1 + (dim**0.5 + 3) / jnp.sqrt(count)), sigma
+        bad = variances > spread**2
+        keep = _inside_threshold(jnp.where(bad[:, None], along, 0), bad.sum(), spread, shares, least / near.sum())
+        kept = jnp.where(keep, near, 0)
+        removed = jnp.any((kept == 0) & (state.weight > 0))
+        return Filtered(kept, state.centre + shift, estimate, removed, state.rounds + 1)
+
+    centre = jnp.median(x[choose(weight, 127, key)], axis=0)
+    start = Filtered(weight, centre, jnp.zeros(()), jnp.asarray(True), jnp.zeros((), int))
+    return jax.lax.while_loop(lambda state: state.cutting & (state.rounds < MAX_ROUNDS), one_round, start)
+
+
+def _floor(sigma: Array | None, dim: int) -> ArrayLike:
+    """Rows this near, squared, are never called very far: most rows may be tied while the rest spread by sigma."""
+    return 0.0 if sigma is None else 64 * dim * sigma**2
+
+
+def _trimmed_variances(along: Float[Array, "axes rows"], shares: Float[Array, " rows"]) -> Float[Array, " axes"]:
+    """Each axis's variance, from the Gaussian that is refitted to the rows within 2.5 deviations of itself."""
+
+    def refit(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        offsets = along - state[0][:, None]
+        # The first, narrower windows leave a large minority group behind.
+        width = jnp.where(i < 3, 1.2, 2.5)
+        inside = jnp.where(offsets**2 <= width**2 * state[1][:, None], shares, 0)
+        inside = divide(inside, inside.sum(1, keepdims=True))
+        shift = jnp.sum(inside * offsets, axis=1)
+        variance = jnp.sum(inside * offsets**2, axis=1) - shift**2
+        return state[0] + shift, variance / (1 - 2 * width * norm.pdf(width) / (2 * norm.cdf(width) - 1))
+
+    half = jax.vmap(lambda row: quantile(row - row.min(), shares, 0.5) + row.min())
+    centres = half(along)
+    deviations = jax.vmap(lambda row: quantile(row**2, shares, 0.5))(along - centres[:, None])
+    return jax.lax.fori_loop(0, 7, refit, (centres, deviations / 0.455))[1]
+
+
+def _inside_threshold(
+    along: Float[Array, "axes rows"], rank: Array, spread: Array, shares: Float[Array, " rows"], least: Array
+) -> Bool[Array, " rows"]:
+    """Cut on the distance within the bad subspace, where the tail most exceeds twice that of a Gaussian."""
+
+    def recentre(_: Array, centre: Array) -> Array:
+        squares = jnp.sum((along - centre[:, None]) ** 2, axis=0)
+        nearer = jnp.where(squares <= quantile(squares, shares, 0.5), shares, 0)
+        return divide(dot(along, nearer), nearer.sum())
+
+    centre = jax.lax.fori_loop(0, jnp.where(rank > 0, 4, 0), recentre, jnp.zeros(len(along)))
+    degrees = jnp.maximum(rank, 1)
+    width = (jnp.sqrt(degrees) + 8) / BINS
+    distance = jnp.sqrt(jnp.sum((along - centre[:, None]) ** 2, axis=0)) / jnp.maximum(spread, 1e-18)
+    bins = jnp.minimum(distance / width, BINS - 1).astype(jnp.int32)
+    tail = jax.lax.cumsum(jnp.bincount(bins, shares, length=BINS), reverse=True)
+    # Wilson and Hilferty's approximation of the chi-square tail.
+    skew = 2 / (9 * degrees)
+    gaussian = norm.sf((((width * jnp.arange(BINS)) ** 2 / degrees) ** (1 / 3) - 1 + skew) / jnp.sqrt(skew))
+    excess = jnp.where(1 - tail >= least, tail - 2 * gaussian, 0)
+    return (bins < jnp.argmax(excess)) | (excess.max() <= 0) | (rank == 0)

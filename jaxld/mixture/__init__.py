@@ -1,0 +1,7 @@
+"""Mixtures of spherical Gaussians (Section 4)."""
+
+from jaxld.mixture.estimate import learn_mixture
+from jaxld.mixture.model import SphericalMixture
+from jaxld.mixture.reduction import Subspace, reduce_dimension
+
+__all__ = ["SphericalMixture", "Subspace", "learn_mixture", "reduce_dimension"]

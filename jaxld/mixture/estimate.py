@@ -1,0 +1,125 @@
+"""`learn_mixture`: LearnIdentityCovarianceGMM and LearnSphericalGMM (Section 4) as one pipeline."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray
+from tqdm.auto import tqdm
+
+from jaxld import _arguments
+from jaxld._linalg import dot, root
+from jaxld._result import Status, first_problem, heaviest_first, shorten, warn_unless_ok
+from jaxld._rows import Rows, read_rows
+from jaxld._sample import Sample, sample_size, take_sample
+from jaxld.groups.finish import finish, junk_thresholds
+from jaxld.groups.pieces import HEAVY, Pieces
+from jaxld.groups.search import Field, converge, search
+from jaxld.groups.valleys import join_across_ridges
+from jaxld.mixture.components import choose_components
+from jaxld.mixture.hypotheses import lift_pieces, open_pieces, rows_per_piece
+from jaxld.mixture.model import SphericalMixture
+from jaxld.mixture.reduction import find_subspace, subspace_rank
+from jaxld.multifilter.spectral import check_degree, default_degree
+
+
+def learn_mixture(
+    x: Any,
+    min_weight: float,
+    *,
+    key: PRNGKeyArray,
+    num_components: int | None = None,
+    sigma: ArrayLike | None = None,
+    degree: int | None = None,
+    size: int | None = None,
+    sample_weight: Any = None,
+    progress: bool = False,
+) -> SphericalMixture:
+    """Every spherical component that holds at least `min_weight` of the rows, with the rest labelled junk.
+
+    Args:
+        x: rows, as an array of shape (rows, dim) or (rows,), or a pytree of arrays with a common leading axis.
+        min_weight: a lower bound on a component's share of all rows, at least 0.0001.
+        key: a JAX random key.
+        num_components: return exactly this many, even where they overlap. By default density valleys decide.
+        sigma: an upper bound on a component's standard deviation in any direction. By default each has its own scale.
+        degree: the highest degree of the multifilters that look inside each provisional component.
+        size: pad the components to this length, as `jnp.unique` does. Needed under `jit`, `vmap` and `scan`.
+        sample_weight: relative weights of the rows; zero means absent.
+        progress: show a progress bar, unless `size` is given.
+    """
+    share, sigma = _arguments.check_share("min_weight", min_weight), _arguments.check_sigma(sigma)
+    size, degree = _arguments.check_count("size", size), _arguments.check_count("degree", degree)
+    count = _arguments.check_count("num_components", num_components)
+    rows = read_rows(x, sample_weight, share)
+    if count is not None and count > len(rows.x):
+        raise ValueError(f"num_components={count} is more than the {len(rows.x)} rows.")
+    kept_rows = sample_size(rows, share)
+    span = min(rows.x.shape[1], kept_rows)
+    reduces = span > 256 and 4 * subspace_rank(share, span) <= span
+    rank = subspace_rank(share, span) if reduces else span
+    degree = degree or default_degree(rows_per_piece(span, kept_rows), rank, share)
+    check_degree(degree, rank)
+
+    keys = list(jax.random.split(key, 8))
+    sample = take_sample(rows, share, sigma, kept_rows, keys[0])
+    _arguments.require_size_if_traced(size, sample)
+    with tqdm(desc="learn_mixture", total=4, unit=" stages", disable=not progress or size is not None) as bar:
+
+        def done(stage: Any) -> Any:
+            if not bar.disable:
+                jax.block_until_ready(stage)
+                bar.update()
+            return stage
+
+        field, basis = Field.of(sample.x, sample.weight, share, keys[1], 2 * (count or 0)), None
+        pieces = Pieces.empty(field.slots, rank)
+        if reduces:
+            subspace = find_subspace(sample, share, keys[2])
+            reduced = Field.of(
+                dot(sample.x - subspace.origin, subspace.basis.T), sample.weight, share, keys[1], 2 * (count or 0)
+            )
+            pieces = lift_pieces(reduced, search(reduced, keys[3], pieces, True), field.x, field.slots)
+            basis = subspace.basis
+        pieces = done(search(field, keys[4], pieces, not reduces))
+        pieces = done(search(field, keys[5], open_pieces(sample, field, pieces, basis, degree, keys[6]), False))
+
+        widest = math.inf if sample.sigma is None else 1.25 * sample.sigma * math.sqrt(sample.frame.dim / span)
+        pieces = converge(field, pieces, 1)
+        chosen = done(
+            choose_components(field, pieces, join_across_ridges(field, pieces, widest), widest, count, keys[7])
+        )
+        length = size or count or math.ceil(1 / (HEAVY * share))
+        result = done(_assemble(rows, sample, *chosen, count, length))
+    if size is None:
+        result = shorten(result, sum(result.valid.tolist()))
+    warn_unless_ok(result)
+    return result
+
+
+@jax.jit(static_argnames=("count", "length"))
+def _assemble(
+    rows: Rows, sample: Sample, pieces: Pieces, component: Bool[Array, " slots"], count: int | None, length: int
+) -> SphericalMixture:
+    """Means, sigmas and weights from all the caller's rows, in the full space and the caller's units."""
+    frame, thresholds = sample.frame, junk_thresholds(sample, pieces)
+    final = finish(rows, sample, pieces, thresholds)
+    component &= final.mass > 0
+    order, valid = heaviest_first(final.mass, component, length)
+    mass = jnp.where(valid, final.mass[order], 0)
+    problems = {
+        Status.BAD_ARGUMENT: ~frame.sound,
+        Status.NO_GROUP: ~component.any(),
+        Status.SIZE_TOO_SMALL: component.sum() > length,
+        Status.WRONG_COUNT: count is not None and component.sum() != count,
+    }
+    return SphericalMixture(
+        rows.layout.restore(final.centre[order] * frame.unit),
+        root(Pieces.of(final.mass, final.centre, final.variance).variance[order]) * frame.unit,
+        mass,
+        valid=valid,
+        thresholds=thresholds[order] * frame.unit,
+        outlier_fraction=jnp.maximum(1 - mass.sum(), 0),
+        code=first_problem(problems),
+    )

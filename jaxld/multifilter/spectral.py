@@ -1,0 +1,123 @@
+"""The spectral check (Section 3.9): the polynomials of one degree that vary most on a subset."""
+
+import math
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxld._linalg import LANCZOS_STEPS, dot, lanczos, squared_norm, top_eigenpairs
+from jaxld.multifilter.subset import Subset
+from jaxld.polynomials import basis_size, harmonic, hermite_features, to_tensor
+
+MAX_DEGREE = 8
+MAX_TENSOR = 2**22  # entries
+MAX_DEPTH = 64  # spectral checks of one degree on a path down the tree
+LEADING = 4
+
+
+class Spectrum(eqx.Module):
+    """The covariance of a subset's Hermite features of one degree.
+
+    Attributes:
+        bounds: it is at most `bounds[0]` along `vectors[0]` plus `bounds[1]` across, as a quadratic form.
+        vectors: its leading eigenvectors, which are polynomials' coefficients.
+        offset: the length of the features' mean.
+    """
+
+    bounds: Float[Array, "2"]
+    vectors: Float[Array, "leading basis"]
+    offset: Float[Array, ""]
+
+
+def check_degree(degree: int, dim: int) -> None:
+    if degree > MAX_DEGREE or (degree > 1 and dim**degree > MAX_TENSOR):
+        limit = max(d for d in range(1, MAX_DEGREE + 1) if d == 1 or dim**d <= MAX_TENSOR)
+        raise ValueError(f"degree={degree} is too high: in {dim} dimensions the limit is {limit}.")
+
+
+def default_degree(rows: int, dim: int, share: float) -> int:
+    """The highest degree that has 50 rows for each feature, a small tensor, and a radius to gain at this share."""
+    worthwhile = {2: share <= 0.05 and dim <= 64, 3: share <= 0.01 and dim <= 10}
+    return max([1] + [d for d, worth in worthwhile.items() if worth and rows >= 50 * basis_size(dim, d)])
+
+
+def is_dense(dim: int, degree: int) -> bool:
+    """Whether forming the covariance costs less than Lanczos' products with it."""
+    size = basis_size(dim, degree)
+    return size <= 512 and (degree == 1 or size**2 <= 2 * LANCZOS_STEPS * dim**degree)
+
+
+def in_blocks(array: Float[Array, "rows ..."], width: int) -> Float[Array, "blocks size ..."]:
+    """Equal blocks, padded with zeros, in each of which `width` numbers for every row fit the cache."""
+    blocks = math.ceil(len(array) / max(2**19 // width, 16))
+    size = math.ceil(len(array) / blocks)
+    padding = [(0, blocks * size - len(array))] + [(0, 0)] * (array.ndim - 1)
+    return jnp.pad(array, padding).reshape(blocks, size, *array.shape[1:])
+
+
+@jax.jit(static_argnames="degree")
+def spectral_check(subset: Subset, degree: int, key: PRNGKeyArray) -> Spectrum:
+    """The top of the spectrum at `degree`, without forming the matrix where it is large."""
+    dim = subset.y.shape[1]
+    size = basis_size(dim, degree)
+    if degree == 1 and is_dense(dim, 1):  # the features are the centred rows themselves
+        scaled = subset.y * jnp.sqrt(subset.shares)[:, None]
+        return _exact(dot(scaled.T, scaled), jnp.zeros(()))
+    width = size if is_dense(dim, degree) else max(dim, dim ** (degree - 1))
+    blocks = in_blocks(subset.y, width), in_blocks(subset.shares, width)
+
+    def total(term: Callable[[Array, Array], Array], shape: tuple[int, ...]) -> Array:
+        return jax.lax.scan(lambda sum, block: (sum + term(*block), None), jnp.zeros(shape), blocks)[0]
+
+    if is_dense(dim, degree):
+        mean = total(lambda y, shares: dot(shares, hermite_features(y, degree)), (size,))
+
+        def scatter(y: Array, shares: Array) -> Array:
+            scaled = (hermite_features(y, degree) - mean) * jnp.sqrt(shares)[:, None]
+            return dot(scaled.T, scaled)
+
+        return _exact(total(scatter, (size, size)), jnp.sqrt(squared_norm(mean)))
+
+    def weighted_features(coefficients: Array, scale: float, shift: Array) -> Array:
+        """The features, averaged with weights scale * polynomial + shift."""
+        tensor, pull_back = jax.vjp(lambda flat: to_tensor(flat, dim, degree), coefficients)
+
+        def term(y: Array, shares: Array) -> Array:
+            values, transpose = jax.vjp(lambda tensor: harmonic(tensor, y), tensor)
+            return transpose(shares * (scale * values + shift))[0]
+
+        return pull_back(total(term, tensor.shape))[0]
+
+    mean = weighted_features(jnp.zeros(size), 0.0, jnp.ones(()))
+
+    def apply(vector: Array) -> Array:
+        return weighted_features(vector, 1.0, -dot(mean, vector))
+
+    def beside(found: Array, key: PRNGKeyArray) -> tuple[Array, tuple[Array, Array]]:
+        """Lanczos in the space orthogonal to `found`."""
+
+        def deflate(vector: Array) -> Array:
+            return vector - dot(found, vector) * found
+
+        values, vectors = lanczos(lambda vector: deflate(apply(deflate(vector))), size, LEADING, key)
+        return vectors[0], (values[0], vectors)
+
+    (first, second), vectors = jax.lax.scan(beside, jnp.zeros(size), jax.random.split(key))[1]
+    top = vectors[0, 0]
+    coupling = jnp.sqrt(squared_norm(apply(top) - first * top))
+    # Lanczos falls short by a share `miss` with probability 1.648 sqrt(size) exp(-sqrt(miss) (2 steps - 1)) at most
+    # (Kuczynski and Wozniakowski).
+    surprise = subset.tails.surprise + math.log(1.648 * size**0.5 * MAX_DEPTH * MAX_DEGREE)
+    miss = (surprise / (2 * LANCZOS_STEPS - 1)) ** 2
+    second = jnp.where(miss < 1, jnp.maximum(second, 0) / (1 - miss), jnp.inf)
+    bounds = jnp.stack([jnp.maximum(first, second), second]) + coupling
+    return Spectrum(bounds, jnp.concatenate([top[None], vectors[1, :-1]]), jnp.sqrt(squared_norm(mean)))
+
+
+def _exact(covariance: Float[Array, "basis basis"], offset: Float[Array, ""]) -> Spectrum:
+    values, vectors = top_eigenpairs(covariance, LEADING)
+    values = jnp.maximum(jnp.append(values, 0)[:2], 0)
+    return Spectrum(values + 1e-4 * values[0], vectors, offset)  # the last term covers rounding

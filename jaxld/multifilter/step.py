@@ -1,0 +1,136 @@
+"""MainSubroutine (Proposition 3.6): one pure, fixed-shape step down the tree of subsets."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt8
+
+from jaxld._linalg import dot, normalise, squared_norm
+from jaxld.multifilter.basic import ball_multifilter, linear_multifilter
+from jaxld.multifilter.certificate import certificate
+from jaxld.multifilter.harmonic import harmonic_multifilter
+from jaxld.multifilter.spectral import spectral_check
+from jaxld.multifilter.subset import Cut, Subset, Verdict
+from jaxld.multifilter.tails import Tails
+from jaxld.polynomials import to_tensor
+
+
+class Node(eqx.Module):
+    """A subset of the rows, and what would follow if it held the inliers.
+
+    Attributes:
+        keep: which rows it has.
+        sigma: the bound on the inliers' spread.
+        kept: the share of the inliers that it would have.
+        depth: the cuts that led to it.
+        axis, origin, span: along `axis`, the last linear cut left the true mean within `span` of `origin`.
+    """
+
+    keep: Bool[Array, " rows"]
+    sigma: Float[Array, ""]
+    kept: Float[Array, ""]
+    depth: Int[Array, ""]
+    axis: Float[Array, " dim"]
+    origin: Float[Array, " dim"]
+    span: Float[Array, "2"]
+
+    @classmethod
+    def root(cls, keep: Array, sigma: ArrayLike, tails: Tails, dim: int) -> "Node":
+        axis, span = jnp.zeros(dim).at[0].set(1), jnp.array([-jnp.inf, jnp.inf])
+        return cls(keep, sigma * jnp.ones(()), tails.core, jnp.zeros((), int), axis, jnp.zeros(dim), span)
+
+
+class Leaf(eqx.Module):
+    """Where the true mean is, if a node holds the inliers: in a ball about `mean`, and in two cylinders.
+
+    Cylinder c runs through `mean` along `axes[c]`, over `spans[c]`, with radius `widths[c]`.
+    """
+
+    mean: Float[Array, " dim"]
+    radius: Float[Array, ""]
+    axes: Float[Array, "2 dim"]
+    spans: Float[Array, "2 2"]
+    widths: Float[Array, "2"]
+    sigma: Float[Array, ""]
+    mass: Float[Array, ""]
+    variance: Float[Array, ""]  # per coordinate
+    member: UInt8[Array, " bytes"]  # the node's rows as packed bits
+
+
+class Outcome(eqx.Module):
+    """A step's verdict. FILTER uses the first child and SPLIT both. `leaf` is sound whatever the verdict."""
+
+    verdict: Int[Array, ""]
+    stage: Int[Array, ""]
+    children: tuple[Node, Node]
+    leaf: Leaf
+
+
+@jax.jit(static_argnames="degree")
+def main_subroutine(
+    x: Float[Array, "rows dim"], weight: Float[Array, " rows"], node: Node, tails: Tails, key: PRNGKeyArray, degree: int
+) -> Outcome:
+    """Try the multifilters from the cheapest up to `degree`, and certify the node as far as they looked."""
+    dim, keys = x.shape[1], jax.random.split(key, (degree, 2))
+    subset = Subset.of(x, jnp.where(node.keep, weight, 0), node.sigma, node.kept, tails)
+    spectrum = spectral_check(subset, 1, keys[0, 0])
+    radius = certificate(subset, spectrum, 1)
+    directions = jnp.concatenate([spectrum.vectors, _towards_outskirts(subset.pilot(keys[0, 1]), spectrum.vectors)])
+    cut, ranges = linear_multifilter(subset, directions, background=jnp.maximum(spectrum.bounds[1], 1))
+    cut = ball_multifilter(subset, radius).otherwise(cut)
+
+    for d in range(2, degree + 1):
+
+        def look_closer(cut: Cut, radius: Array, d: int = d) -> tuple[Cut, Array]:
+            spectrum = spectral_check(subset, d, keys[d - 1, 0])
+            radius = jnp.minimum(radius, certificate(subset, spectrum, d))
+
+            def try_polynomial(cut: Cut, vector: Array) -> tuple[Cut, None]:
+                def closer() -> Cut:
+                    return harmonic_multifilter(subset, to_tensor(vector, dim, d), radius, keys[d - 1, 1])
+
+                # The features of a very wide subset overflow; a lower degree has to do for it.
+                usable = (cut.verdict == Verdict.YES) & jnp.isfinite(vector).all()
+                return jax.lax.cond(usable, closer, lambda: cut), None
+
+            # The top polynomial is often just the squared norm, and hides the one that points somewhere.
+            return jax.lax.scan(try_polynomial, cut, spectrum.vectors[:2])[0], radius
+
+        # With a majority of inliers, no higher degree improves on the first.
+        undecided = (cut.verdict == Verdict.YES) & (subset.odds > 1)
+        cut, radius = jax.lax.cond(undecided, look_closer, lambda *unchanged: unchanged, cut, radius)
+
+    across = jnp.minimum(jnp.sqrt(spectrum.bounds[1] * subset.odds) + tails.shift(node.kept), radius)
+    leaf = Leaf(
+        mean=subset.mean,
+        radius=radius * node.sigma,
+        axes=jnp.stack([spectrum.vectors[0], node.axis]),
+        spans=jnp.stack([ranges[0] * node.sigma, node.span + dot(node.origin - subset.mean, node.axis)]),
+        widths=jnp.stack([across, radius]) * node.sigma,
+        sigma=node.sigma,
+        mass=subset.weight.sum(),
+        variance=dot(subset.shares, squared_norm(subset.y)) * node.sigma**2 / dim,
+        member=jnp.packbits(subset.weight > 0),
+    )
+
+    def child(c: int) -> Node:
+        slab = cut.direction, subset.mean, cut.feasible[c] * node.sigma
+        slab = jax.tree.map(
+            lambda *pair: jnp.where(cut.direction.any(), *pair), slab, (node.axis, node.origin, node.span)
+        )
+        return Node(cut.keep[c], node.sigma, cut.kept[c], node.depth + 1, *slab)
+
+    return Outcome(cut.verdict, cut.stage, (child(0), child(1)), leaf)
+
+
+def _towards_outskirts(pilot: Float[Array, "pilot dim"], axes: Float[Array, "k dim"]) -> Float[Array, "2k dim"]:
+    """Tensor power steps turn each axis, both ways, towards a single outlying group.
+
+    Where several groups are equally far, the eigenvectors are arbitrary blends and separate none of them.
+    """
+
+    def turn(_: Array, directions: Array) -> Array:
+        beyond = normalise(jnp.maximum(dot(directions, pilot.T), 0))
+        return normalise(dot(beyond**3, pilot))
+
+    return jax.lax.fori_loop(0, 6, turn, jnp.concatenate([axes, -axes]))

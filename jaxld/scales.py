@@ -1,0 +1,73 @@
+"""Guesses of sigma (Section 4.2): the scales at which a share of the rows hangs together."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from jaxld._linalg import squared_distances, squared_norm
+from jaxld._sample import choose
+from jaxld._stats import quantile, widest_spread
+
+GUESSES = 12
+NEIGHBOURHOODS = 4
+_STEP = 1.4  # sigma is an upper bound, so one guess serves every spread up to this factor below it
+
+
+def neighbour_distances(
+    probes: Float[Array, "probes dim"], x: Float[Array, "rows dim"], weight: Float[Array, " rows"], mass: Array
+) -> Float[Array, " probes"]:
+    """The radius of the ball about each probe that holds weight `mass`."""
+
+    def for_block(block: Array) -> Array:
+        return jax.vmap(lambda squares: quantile(jnp.maximum(squares, 0), weight, mass))(squared_distances(block, x))
+
+    blocks = math.ceil(len(probes) / 32)
+    padded = jnp.resize(probes, (blocks, 32, x.shape[1]))
+    return jnp.sqrt(jax.lax.map(for_block, padded).ravel()[: len(probes)])
+
+
+def neighbourhood_spreads(
+    x: Float[Array, "rows span"],
+    weight: Float[Array, " rows"],
+    unexplained: Bool[Array, " rows"],
+    share: Array,
+    dim: int,
+    key: PRNGKeyArray,
+) -> Float[Array, " neighbourhoods"]:
+    """The widest spreads of the tightest few neighbourhoods of weight `share` about unexplained rows; else infinite."""
+    probe_key, key = jax.random.split(key)
+    pool, mass = jnp.where(unexplained, weight, 0), jnp.minimum(0.9 * share, weight.sum())
+    probes = x[choose(pool, 64, probe_key)]
+    radii = jnp.where(pool.sum() >= share / 4, neighbour_distances(probes, x, weight, mass), jnp.inf)
+
+    def spread(probe: Array, radius: Array) -> Array:
+        near = jnp.where(squared_norm(x - probe) <= radius**2, weight, 0)
+        return widest_spread(x, near, jnp.zeros(len(x), int), 1, dim, key)[0][0]
+
+    def tightest(left: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+        best = jnp.argmin(left)
+        return jnp.where(squared_norm(probes - probes[best]) <= left[best] ** 2, jnp.inf, left), (best, left[best])
+
+    chosen, radii = jax.lax.scan(tightest, radii, length=NEIGHBOURHOODS)[1]
+    return jnp.where(jnp.isfinite(radii), jax.vmap(spread)(probes[chosen], radii), jnp.inf)
+
+
+def guess_sigmas(found: Float[Array, " groups"], suspected: Float[Array, " others"]) -> Float[Array, " guesses"]:
+    """A rising ladder with a rung just above each finite spread. Unused rungs are infinite.
+
+    Spreads of groups that were `found` come first, so that the rougher `suspected` ones do not lift their rungs.
+    """
+
+    def climb(spreads: Array, rungs: int) -> Array:
+        def rung(left: Array, i: Array) -> tuple[Array, Array]:
+            served = (left <= _STEP * left.min()) | (i == rungs - 1)  # the last rung must serve all that are left
+            top = jnp.max(jnp.where(served & jnp.isfinite(left), left, -jnp.inf))
+            return jnp.where(served, jnp.inf, left), jnp.abs(top)
+
+        return jax.lax.scan(rung, spreads, jnp.arange(rungs))[1]
+
+    first = climb(found, GUESSES - NEIGHBOURHOODS)
+    served = jnp.any((first >= suspected[:, None]) & (first <= _STEP * suspected[:, None]), axis=1)
+    return jnp.sort(jnp.concatenate([first, climb(jnp.where(served, jnp.inf, suspected), NEIGHBOURHOODS)]))
