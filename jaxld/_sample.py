@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 from jaxld._linalg import divide, dot
 from jaxld._rows import Rows
 from jaxld._sharding import replicate
+from jaxld._stage import bucket, stage
 from jaxld._stats import quantile
 
 HUGE = 1e12  # units; sums of squares stay far inside float32's range
@@ -55,7 +56,7 @@ def sample_size(rows: Rows, share: float) -> int:
     """Enough rows that a group of weight `share` is seen clearly; all of them if that is nearly as many."""
     count, dim = rows.x.shape
     wanted = math.ceil(max(min(max(2000, 16 * dim) / share, 2**18), max(200, 4 * dim) / share))
-    return count if count <= 1.5 * wanted else wanted
+    return count if count <= 1.5 * wanted else bucket(wanted, 4)
 
 
 def draw(
@@ -75,9 +76,14 @@ def choose(weight: Float[Array, " rows"], count: int, key: PRNGKeyArray) -> Int[
     return jax.random.choice(key, len(weight), (count,), p=weight)
 
 
-@jax.jit(static_argnames="size")
-def take_sample(rows: Rows, share: ArrayLike, sigma: ArrayLike | None, size: int, key: PRNGKeyArray) -> Sample:
-    """The working copy of `rows`. Groups of weight `share` keep their precision."""
+@stage("size", "padded")
+def take_sample(
+    rows: Rows, share: ArrayLike, sigma: ArrayLike | None, size: int, key: PRNGKeyArray, *, padded: bool
+) -> Sample:
+    """The working copy of `rows`. Groups of weight `share` keep their precision.
+
+    If `padded`, absent rows round its size up to one of a few, so that later stages are compiled less often.
+    """
     rows, sigma = jax.lax.stop_gradient((rows, sigma))
     given = jnp.ones(len(rows.x)) if rows.weight is None else rows.weight
     sound = jnp.all((given >= 0) & jnp.isfinite(given)) & (given.max() > 0)
@@ -95,7 +101,9 @@ def take_sample(rows: Rows, share: ArrayLike, sigma: ArrayLike | None, size: int
         (x, weight), index, step = frame.clean(rows.x, given), jnp.arange(size), jnp.zeros(())
     if frame.dim > size:  # QR errs relative to each row's own length, so huge rows do not blur the others
         frame = Frame(unit, jnp.linalg.qr(x.T)[0], frame.total, sound, frame.dim)
-    return Sample(frame.project(x), weight, index, step, sigma, frame)
+    extra = max(bucket(size, 1 if size <= 4096 else 4), 256) - size if padded else 0
+    x = jnp.pad(frame.project(x), ((0, extra), (0, 0)))
+    return Sample(x, jnp.pad(weight, (0, extra)), jnp.pad(index, (0, extra)), step, sigma, frame)
 
 
 def _unit(x: Float[Array, "rows dim"], weight: Float[Array, " rows"], share: ArrayLike) -> Float[Array, ""]:

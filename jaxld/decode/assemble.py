@@ -8,6 +8,7 @@ from jaxld._linalg import divide, root, squared_norm
 from jaxld._result import Status, first_problem
 from jaxld._rows import Rows
 from jaxld._sample import Sample, with_derivative_of_average
+from jaxld._stage import stage
 from jaxld.decode.candidates import Candidates
 from jaxld.decode.drivers import Forest
 from jaxld.decode.polish import propose
@@ -18,7 +19,7 @@ from jaxld.groups.valleys import Groups
 from jaxld.multifilter import Tails
 
 
-@jax.jit(static_argnames="length")
+@stage("length")
 def assemble(
     rows: Rows,
     sample: Sample,

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
+from jaxld._stage import stage
 from jaxld.decode.naive import Roots
 from jaxld.decode.tree import Tree
 from jaxld.multifilter import Leaf, Node, Outcome, Tails, Verdict, main_subroutine
@@ -43,7 +44,7 @@ def _admit(roots: Roots, capacity: int) -> tuple[Int[Array, ""], Float[Array, ""
     return jnp.minimum(roots.count, capacity), jnp.where(roots.count > capacity, skipped, jnp.inf)
 
 
-@jax.jit(static_argnames=("degree", "capacity"))
+@stage("degree", "capacity")
 def run_compiled(
     x: Array, weight: Array, roots: Roots, tails: Tails, key: PRNGKeyArray, *, degree: int, capacity: int
 ) -> Forest:
@@ -80,7 +81,7 @@ def run_compiled(
         return jax.tree.map(lambda one: jnp.zeros((count, *one.shape), one.dtype), item)
 
     root, zero = roots.node(0, tails, x.shape[1]), jnp.zeros((), int)
-    leaf = main_subroutine.eval_shape(x, weight, root, tails, key, degree).leaf
+    leaf = Leaf.blank(x)
     forest = Forest(blank(leaf, capacity), zero, jnp.isinf(skipped_from), skipped_from)
     start = Walk(forest, blank(root, min(MAX_DEPTH, capacity) + 1), zero, zero, zero)
     return jax.lax.while_loop(lambda walk: (walk.height > 0) | (walk.next_root < root_count), advance, start).forest
@@ -150,12 +151,13 @@ def run_worklist(
             records.append((task.parent, verdict, stage, leaf.mass, kept, leaf.sigma * unit, leaf.radius * unit))
             on_step()
 
-    def padded(shape: jax.ShapeDtypeStruct, *items: np.ndarray) -> np.ndarray:
-        stacked = np.zeros((capacity, *shape.shape), shape.dtype)
-        stacked[: len(items)] = np.reshape(items, (-1, *shape.shape))
+    def padded(blank: np.ndarray, *items: np.ndarray) -> np.ndarray:
+        stacked = np.zeros((capacity, *blank.shape), blank.dtype)
+        stacked[: len(items)] = np.reshape(items, (-1, *blank.shape))
         return stacked
 
-    shapes = main_subroutine.eval_shape(x, weight, _root(roots, 0, tails, x.shape[1]), tails, key, degree).leaf
-    forest = Forest(jax.tree.map(padded, shapes, *leaves), np.asarray(len(leaves)), np.asarray(complete), skipped_from)
+    forest = Forest(
+        jax.tree.map(padded, Leaf.blank(x), *leaves), np.asarray(len(leaves)), np.asarray(complete), skipped_from
+    )
     columns = np.array(records, float).reshape(-1, 7).T
     return forest, Tree(*columns[:3].astype(int), *columns[3:])

@@ -12,13 +12,15 @@ from jaxld import _arguments
 from jaxld._result import shorten, warn_unless_ok
 from jaxld._rows import read_rows
 from jaxld._sample import Sample, sample_size, take_sample
+from jaxld._stage import bucket
 from jaxld.decode.assemble import assemble
 from jaxld.decode.candidates import Candidates
 from jaxld.decode.drivers import run_compiled, run_worklist
 from jaxld.decode.naive import naive_clustering
 from jaxld.decode.polish import measure, seed_from_leaves
 from jaxld.groups.pieces import Pieces
-from jaxld.groups.search import Field, converge, search
+from jaxld.groups.search import Field, search, settle
+from jaxld.groups.shed import shed_junk
 from jaxld.groups.valleys import Groups, join_across_ridges
 from jaxld.multifilter import Tails
 from jaxld.multifilter.spectral import check_degree, default_degree
@@ -71,24 +73,23 @@ def list_decode(
     check_degree(degree, span)
 
     keys = list(jax.random.split(key, 7))
-    sample = take_sample(rows, alpha, sigma, kept_rows, keys[0])
+    sample = take_sample(rows, alpha, sigma, kept_rows, keys[0], padded=True)
     _arguments.require_size_if_traced(size, sample)
-    dim, model = sample.frame.dim, _tails(sample, alpha, failure_probability, tails == "heavy")
+    model = _tails(sample, alpha, failure_probability, tails == "heavy")
     field = Field.of(sample.x, sample.weight, alpha, keys[1])
 
-    def explain(start: Pieces, grow: bool, key: PRNGKeyArray) -> tuple[Pieces, Groups, Array, Array]:
-        pieces = converge(field, search(field, key, start, grow), 1)
+    def explain(pieces: Pieces, key: PRNGKeyArray) -> tuple[Pieces, Groups, Array, Array]:
+        pieces = settle(field, pieces)
         groups = join_across_ridges(field, pieces, math.inf)
-        return pieces, groups, *measure(field, pieces, groups, dim, key)
+        return pieces, groups, *measure(sample, field, pieces, groups, key)
 
     pieces = Pieces.empty(field.slots, span)
-    if sample.sigma is None:
-        pieces, _, _, sigmas = explain(pieces, True, keys[2])
-    else:
-        sigmas = sample.sigma[None]
+    if polish or sigma is None:
+        pieces = search(field, pieces, keys[2])
+    sigmas = explain(pieces, keys[2])[3] if sample.sigma is None else sample.sigma[None]
 
-    capacity = min(math.ceil(4 / alpha) + 16, 1024) * (1 if sigma is not None else 2)
-    batch_size = min(kept_rows, 4 * field.batch_size)
+    capacity = min(bucket(4 / alpha + 16), 1024) * (2 if sigma is None else 1)
+    batch_size = min(len(field.x), 4 * field.batch_size)
     roots = naive_clustering(sample.x, sample.weight, sigmas, model, keys[3], capacity=capacity, batch_size=batch_size)
     problem, tree = (sample.x, sample.weight, roots, model, keys[4]), None
     if size is None:
@@ -98,8 +99,11 @@ def list_decode(
     else:
         forest = run_compiled(*problem, degree=degree, capacity=capacity)
 
-    found = explain(seed_from_leaves(pieces, forest, alpha), sigma is not None, keys[5])[:3] if polish else None
-    length = size or math.ceil(4 / alpha) + 8
+    found = None
+    if polish:
+        pieces = settle(field, seed_from_leaves(pieces, forest, alpha))
+        found = explain(shed_junk(field, pieces, sample.frame.dim, keys[5]), keys[6])[:3]
+    length = size or bucket(4 / alpha + 8)
     result = assemble(rows, sample, forest, found, sigmas, model, alpha, length)
     if size is None:
         result = dataclasses.replace(shorten(result, sum(result.valid.tolist())), tree=tree)

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxld._linalg import squared_norm
 from jaxld._sample import choose, draw
+from jaxld._stage import stage
 from jaxld.multifilter import Node, Tails
 
 _PROBES = 1024  # drawn at a time
@@ -26,7 +27,7 @@ class Roots(NamedTuple):
         return Node.root(self.islands[self.guess[i]] == self.island[i], self.sigmas[self.guess[i]], tails, dim)
 
 
-@jax.jit(static_argnames=("capacity", "batch_size"))
+@stage("capacity", "batch_size")
 def naive_clustering(
     x: Float[Array, "rows dim"],
     weight: Float[Array, " rows"],

@@ -7,20 +7,21 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from jaxld._linalg import divide, root, squared_norm
 from jaxld._rows import Rows
 from jaxld._sample import Sample, draw
+from jaxld._stage import stage
 from jaxld._stats import widest_spread
 from jaxld.decode.drivers import Forest
 from jaxld.decode.reduction import Entries
-from jaxld.groups.finish import finish, junk_thresholds, pool
+from jaxld.groups.finish import claim, finish, junk_thresholds, pool
 from jaxld.groups.pieces import HEAVY, Pieces, assign, gate, worth_of_split
 from jaxld.groups.search import Field
 from jaxld.groups.valleys import Groups
 from jaxld.scales import guess_sigmas, neighbourhood_spreads
 
 
-@jax.jit(static_argnames="dim")
-def measure(field: Field, pieces: Pieces, groups: Groups, dim: int, key: PRNGKeyArray) -> tuple[Array, Array]:
+@stage()
+def measure(sample: Sample, field: Field, pieces: Pieces, groups: Groups, key: PRNGKeyArray) -> tuple[Array, Array]:
     """The widest spread of each group, then each piece, if it is worth proposing, else infinity; and sigma guesses."""
-    keys = jax.random.split(key, 3)
+    keys, dim = jax.random.split(key, 3), sample.frame.dim
     index, weight, _ = draw(field.weight, 4 * field.batch_size, keys[0])
     x, whole = field.x[index], groups.whole[groups.owner]
     label = assign(pieces, x, gate(pieces.dim))
@@ -37,6 +38,8 @@ def measure(field: Field, pieces: Pieces, groups: Groups, dim: int, key: PRNGKey
     floor = root(jnp.concatenate([groups.whole.variance, pieces.variance]) * pieces.dim / dim)
     spreads = jnp.where(mass >= HEAVY * field.share, jnp.maximum(spreads, floor), jnp.inf)
 
+    if sample.sigma is not None:
+        return spreads, sample.sigma[None]
     unexplained = (label == pieces.slots) | (whole.mass[label] < 0.9 * field.share)
     suspected = neighbourhood_spreads(x, weight, unexplained, field.share, dim, keys[2])
     return spreads, guess_sigmas(spreads, jnp.maximum(suspected, 1e-12))
@@ -58,13 +61,14 @@ def propose(
     This holds ListReduction's support test: an entry is valid only if it is heavy enough, and tight enough.
     """
     thresholds = junk_thresholds(sample, pieces)
-    single = finish(rows, sample, pieces, thresholds)
+    single = finish(rows, sample.frame, pieces, lambda x: claim(pieces, thresholds, x))
     both = jax.tree.map(lambda *halves: jnp.concatenate(halves), pool(single, groups.owner), single)
     offsets = root(squared_norm(pieces.centre - groups.whole.centre[groups.owner]))
     reach = jnp.zeros(pieces.slots).at[groups.owner].max(jnp.where(pieces.mass > 0, thresholds + offsets, 0))
     tight = jnp.isfinite(spread) if sample.sigma is None else spread <= 1.3 * sample.sigma
     valid = tight & (both.mass >= HEAVY * share)
-    rung = jnp.minimum(jnp.sum(guesses < spread[:, None], axis=1), jnp.isfinite(guesses).sum() - 1)
+    # The guesses were made from an earlier measurement of the same spreads, so allow for its noise.
+    rung = jnp.minimum(jnp.sum(1.15 * guesses < spread[:, None], axis=1), jnp.isfinite(guesses).sum() - 1)
     entries = Entries(both.centre, guesses[rung], both.mass, valid, root(both.variance), jnp.append(reach, thresholds))
     explains = jnp.append(valid[groups.owner] | valid[pieces.slots :], False)
     return entries, jnp.where(explains[assign(pieces, sample.x, gate(pieces.dim))], 0, sample.weight)

@@ -1,41 +1,55 @@
 """The last pass: each piece's moments over all of the caller's rows. Derivatives flow through here alone."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxld._linalg import divide, root, squared_norm
 from jaxld._rows import Rows
-from jaxld._sample import Sample, fold_rows
+from jaxld._sample import Frame, Sample, fold_rows
 from jaxld._stats import quantile
 from jaxld.groups.pieces import Pieces, assign, gate
 
 
 def junk_thresholds(sample: Sample, pieces: Pieces) -> Float[Array, " slots"]:
-    """The distance past which a row is junk to each piece, from the spread of its own rows' distances.
-
-    For a Gaussian this lands five deviations out; skewed and elongated classes get the room that they use.
-    """
+    """The distance past which a row is junk to each piece, from the spread of its own rows' distances."""
     label = assign(pieces, sample.x, _reach(pieces))
-    distance = root(squared_norm(sample.x - pieces.centre[label]))
-    mass = jax.ops.segment_sum(sample.weight, label, pieces.slots)
-    middle, high = (quantile(distance, sample.weight, part * mass, label) for part in (0.5, 0.8))
-    return jnp.maximum(middle + 6 * (high - middle), jnp.sqrt(gate(pieces.dim) * pieces.variance))
+    return outer_distances(pieces, sample.x, sample.weight, label)[0]
+
+
+def outer_distances(
+    pieces: Pieces, x: Float[Array, "rows dim"], weight: Float[Array, " rows"], label: Int[Array, " rows"]
+) -> tuple[Float[Array, " slots"], Float[Array, " slots"]]:
+    """For each piece's rows, a distance extrapolated from their bulk, and the one that holds 99% of them.
+
+    For a Gaussian the first lands five deviations out; skewed and elongated classes get the room that they use.
+    """
+    distance = root(squared_norm(x - pieces.centre[label]))
+    mass = jax.ops.segment_sum(weight, label, pieces.slots)
+    middle, high, most = jax.lax.map(
+        lambda part: quantile(distance, weight, part * mass, label), jnp.array([0.5, 0.8, 0.99])
+    )
+    return jnp.maximum(middle + 6 * (high - middle), jnp.sqrt(gate(pieces.dim) * pieces.variance)), most
 
 
 def _reach(pieces: Pieces) -> float:
     return 9 * gate(pieces.dim)
 
 
-def finish(rows: Rows, sample: Sample, pieces: Pieces, thresholds: Float[Array, " slots"]) -> Pieces:
-    """Hard averages of the rows that each piece explains best, in the caller's dimensions and working units."""
-    frame, slots = sample.frame, pieces.slots
-    pivots = frame.lift(pieces.centre)
+def claim(pieces: Pieces, thresholds: Float[Array, " slots"], x: Float[Array, "rows dim"]) -> Int[Array, " rows"]:
+    """The piece that explains each row best, if the row is within its threshold; else `pieces.slots`."""
+    label = assign(pieces, x, _reach(pieces))
+    return jnp.where(root(squared_norm(x - pieces.centre[label])) <= thresholds[label], label, pieces.slots)
+
+
+def finish(rows: Rows, frame: Frame, pieces: Pieces, label_of: Callable[[Array], Array]) -> Pieces:
+    """Hard averages of the rows that `label_of` gives to each piece, in the caller's dimensions and working units."""
+    slots, pivots = pieces.slots, frame.lift(pieces.centre)
 
     def add(sums: tuple[Array, ...], x: Array, weight: Array) -> tuple[Array, ...]:
-        seen = frame.project(jax.lax.stop_gradient(x))
-        label = assign(pieces, seen, _reach(pieces))
-        weight = jnp.where(squared_norm(seen - pieces.centre[label]) <= thresholds[label] ** 2, weight, 0)
+        label = label_of(frame.project(jax.lax.stop_gradient(x)))
         y = x - pivots[label]
         terms = weight, weight[:, None] * y, weight * squared_norm(y)
         return tuple(old + jax.ops.segment_sum(term, label, slots) for old, term in zip(sums, terms, strict=True))

@@ -109,12 +109,17 @@ def assign(pieces: Pieces, x: Float[Array, "rows dim"], reach: ArrayLike) -> Int
     return fold_blocks(update, (jnp.full(len(x), -jnp.inf), jnp.full(len(x), pieces.slots)), pieces)[1]
 
 
-def refit(pieces: Pieces, x: Float[Array, "rows dim"], weight: Float[Array, " rows"], row_mass: Array) -> Pieces:
-    """One EM step. A piece with under two and a half rows, of weight `row_mass` each, is freed."""
-    dim = pieces.dim
+def row_mass(weight: Float[Array, " rows"]) -> Float[Array, ""]:
+    """The weight of a typical row."""
+    return divide(weight.sum(), jnp.sum(weight > 0).astype(weight.dtype))
+
+
+def refit(pieces: Pieces, x: Float[Array, "rows dim"], weight: Float[Array, " rows"], reach: ArrayLike) -> Pieces:
+    """One EM step on the rows within `reach`, in variances. A piece with under two and a half rows is freed."""
+    dim, typical = pieces.dim, row_mass(weight)
 
     def add(total: tuple[Array, Array], _: Array, block: Pieces) -> tuple[Array, Array]:
-        density, _ = _log_density(block, x, gate(dim))
+        density, _ = _log_density(block, x, reach)
         top = jnp.maximum(total[0], density.max(0))
         return top, total[1] * jnp.exp(total[0] - top) + jnp.exp(density - top).sum(0)
 
@@ -122,7 +127,7 @@ def refit(pieces: Pieces, x: Float[Array, "rows dim"], weight: Float[Array, " ro
     share = divide(weight, total)
 
     def update(new: Pieces, slots: Array, block: Pieces) -> Pieces:
-        density, scaled = _log_density(block, x, gate(dim))
+        density, scaled = _log_density(block, x, reach)
         owned = jnp.exp(density - top) * share
         pull = owned * (_freedom(dim) + dim) / (_freedom(dim) + scaled)
         mass, pulled, pivot = owned.sum(1), pull.sum(1), block.centre[0]
@@ -130,8 +135,8 @@ def refit(pieces: Pieces, x: Float[Array, "rows dim"], weight: Float[Array, " ro
         move = divide(dot(pull, x - pivot), pulled[:, None]) - offset
         variance = (divide(jnp.sum(pull * scaled, axis=1), pulled) * block.variance - squared_norm(move)) / dim
         variance = jnp.maximum(variance, (8 * jnp.finfo(x.dtype).eps) ** 2 * squared_norm(offset) / dim)
-        live = mass > 2.5 * row_mass
-        unbiased = jnp.where(live, variance * divide(mass, mass - row_mass), 1)
+        live = mass > 2.5 * typical
+        unbiased = jnp.where(live, variance * divide(mass, mass - typical), 1)
         return new.put(slots, Pieces.of(jnp.where(live, mass, 0), block.centre + move, unbiased))
 
     return fold_blocks(update, pieces, pieces)

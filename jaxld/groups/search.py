@@ -13,11 +13,13 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxld._linalg import divide, squared_distances, squared_norm
 from jaxld._sample import choose, draw
+from jaxld._stage import bucket, stage
 from jaxld._stats import effective_count
-from jaxld.groups.pieces import BLOCK, Pieces, assign, fold_blocks, gate, join_pairs, refit, worth_of_split
+from jaxld.groups.pieces import BLOCK, Pieces, assign, fold_blocks, gate, join_pairs, refit, row_mass, worth_of_split
 from jaxld.groups.ties import copies, untie
 
 MAX_ROUNDS = 16
+NEIGHBOURS = 32  # the most that seed a piece
 MERGE_BELOW = 0.6  # of the cost of naming a piece; under 1, so that groups which overlap are not yet joined
 
 
@@ -30,15 +32,13 @@ class Field(eqx.Module):
     copies: Float[Array, ""]
     slots: int = eqx.field(static=True)
     batch_size: int = eqx.field(static=True)
-    neighbours: int = eqx.field(static=True)
 
     @classmethod
     def of(cls, x: Array, weight: Array, share: float, key: PRNGKeyArray, least_slots: int = 0) -> "Field":
-        slots = BLOCK * math.ceil(max(min(max(6 / share, 96), len(x)), least_slots) / BLOCK)
-        batch_size = min(len(x), max(2048, 2 ** math.ceil(math.log2(50 / share))))
-        neighbours = min(len(x), max(3, min(32, int(share * batch_size / 2))))
+        slots = bucket(max(min(6 / share, len(x)), least_slots, 4 * BLOCK))
+        batch_size = min(len(x), max(2048, bucket(50 / share)))
         x, repeats, traced_share = _look_for_ties(x, weight, share, key)
-        return cls(x, weight, traced_share, repeats, slots, batch_size, neighbours)
+        return cls(x, weight, traced_share, repeats, slots, batch_size)
 
     def batch(self, key: PRNGKeyArray) -> tuple[Float[Array, "batch dim"], Float[Array, " batch"]]:
         """Fresh rows for each step keep a piece from fitting its own rows' noise."""
@@ -46,15 +46,10 @@ class Field(eqx.Module):
         return self.x[index], weight
 
 
-@jax.jit
+@stage()
 def _look_for_ties(x: Array, weight: Array, share: ArrayLike, key: PRNGKeyArray) -> tuple[Array, Array, Array]:
     x = untie(x, weight, key)
     return x, copies(x, weight), share * jnp.ones(())
-
-
-def row_mass(weight: Float[Array, " rows"]) -> Float[Array, ""]:
-    """The weight of a typical row."""
-    return divide(weight.sum(), jnp.sum(weight > 0).astype(weight.dtype))
 
 
 class _Search(NamedTuple):
@@ -64,41 +59,41 @@ class _Search(NamedTuple):
     rounds: Int[Array, ""]
 
 
-@jax.jit
-def search(field: Field, key: PRNGKeyArray, start: Pieces, grow: ArrayLike) -> Pieces:
-    """Pieces that explain `field`, from `start`. Unless `grow`, those are only refitted and merged."""
+@stage()
+def search(field: Field, start: Pieces, key: PRNGKeyArray) -> Pieces:
+    """Pieces that explain `field`, grown from `start`."""
 
     def one_round(state: _Search) -> _Search:
         keys = jax.random.split(jax.random.fold_in(key, state.rounds), 3)
-        pieces = _add_seeds(field, state.pieces, grow, keys[0])
+        pieces = _add_seeds(field, state.pieces, keys[0])
 
-        def settle(phase: Array, pieces: Pieces) -> Pieces:
+        def fit_and_merge(phase: Array, pieces: Pieces) -> Pieces:
             def step(i: Array, pieces: Pieces) -> Pieces:
                 x, weight = field.batch(jax.random.fold_in(keys[1 + phase], i))
-                return refit(pieces, x, weight, row_mass(weight))
+                return refit(pieces, x, weight, gate(pieces.dim))
 
-            return _merge(field, jax.lax.fori_loop(0, 4 - 2 * phase, step, pieces)).packed()
+            return _merge(field, jax.lax.fori_loop(0, 4 - 2 * phase, step, pieces), field.batch_size)
 
-        pieces = jax.lax.fori_loop(0, 2, settle, pieces)
+        pieces = jax.lax.fori_loop(0, 2, fit_and_merge, pieces)
         heavy = jnp.sum(pieces.mass > field.share / 2)
         calm = jnp.where(heavy > state.most_heavy, 0, state.calm + 1)
         return _Search(pieces, jnp.maximum(heavy, state.most_heavy), calm, state.rounds + 1)
 
     def unfinished(state: _Search) -> Array:
-        return (state.rounds == 0) | (grow & (state.rounds < MAX_ROUNDS) & ((state.calm < 2) | (state.rounds < 3)))
+        return (state.rounds < MAX_ROUNDS) & ((state.calm < 2) | (state.rounds < 3))
 
     zero = jnp.zeros((), int)
     return jax.lax.while_loop(unfinished, one_round, _Search(start, zero, zero, zero)).pieces
 
 
-@jax.jit
-def converge(field: Field, pieces: Pieces, steps: ArrayLike) -> Pieces:
-    """EM steps on all the field's rows. Slots keep their places."""
-    typical = row_mass(field.weight)
-    return jax.lax.fori_loop(0, steps, lambda _, pieces: refit(pieces, field.x, field.weight, typical), pieces)
+@stage()
+def settle(field: Field, pieces: Pieces) -> Pieces:
+    """Refit and merge on all the field's rows, where a piece too light for a batch can survive."""
+    pieces = jax.lax.fori_loop(0, 2, lambda _, pieces: refit(pieces, field.x, field.weight, gate(pieces.dim)), pieces)
+    return _merge(field, pieces, len(field.x))
 
 
-def _add_seeds(field: Field, pieces: Pieces, grow: ArrayLike, key: PRNGKeyArray) -> Pieces:
+def _add_seeds(field: Field, pieces: Pieces, key: PRNGKeyArray) -> Pieces:
     """New pieces on the neighbourhoods of random rows: half among all rows, half among the poorly explained."""
     batch_key, key = jax.random.split(key)
     x, weight = field.batch(batch_key)
@@ -114,13 +109,11 @@ def _add_seeds(field: Field, pieces: Pieces, grow: ArrayLike, key: PRNGKeyArray)
     def add(i: Array, pieces: Pieces) -> Pieces:
         row_key, size_key = jax.random.split(jax.random.fold_in(key, i))
         seeds = x[jax.vmap(lambda odds: choose(odds, BLOCK // 2, row_key))(odds).ravel()]
-        nearness, nearest = jax.lax.top_k(
-            jnp.where(pools > 0, -squared_distances(seeds, x), -jnp.inf), field.neighbours
-        )
+        nearness, nearest = jax.lax.top_k(jnp.where(pools > 0, -squared_distances(seeds, x), -jnp.inf), NEIGHBOURS)
         # Small neighbourhoods find tight crumbs of junk, and large ones see through the noise of many dimensions.
-        most = jnp.minimum(field.neighbours, field.share / 2 / row_mass(weight))
+        most = jnp.minimum(NEIGHBOURS, field.share / 2 / row_mass(weight))
         size = jnp.maximum(most * 4.0 ** -jax.random.uniform(size_key, (BLOCK, 1)), jnp.clip(most, 3, 5))
-        used = ((jnp.arange(field.neighbours) < size) & jnp.isfinite(nearness))[..., None]
+        used = ((jnp.arange(NEIGHBOURS) < size) & jnp.isfinite(nearness))[..., None]
         count, offsets = used.sum((1, 2)), jnp.where(used, x[nearest] - seeds[:, None], 0)
         shift = divide(offsets.sum(1), count[:, None])
         variance = divide(jnp.sum(jnp.where(used, offsets - shift[:, None], 0) ** 2, axis=(1, 2)), (count - 1) * dim)
@@ -129,12 +122,12 @@ def _add_seeds(field: Field, pieces: Pieces, grow: ArrayLike, key: PRNGKeyArray)
     # Double the pieces each round; where rows are few, seed enough to hit any group at once.
     wanted = jnp.maximum(pieces.end, jnp.minimum(2 / field.share, 1e6 / len(x)))
     blocks = jnp.clip(jnp.round(wanted / BLOCK).astype(int), 1, pieces.slots // BLOCK)
-    return jax.lax.fori_loop(0, jnp.where(grow, blocks, 0), add, pieces)
+    return jax.lax.fori_loop(0, blocks, add, pieces)
 
 
-def _merge(field: Field, pieces: Pieces) -> Pieces:
+def _merge(field: Field, pieces: Pieces, rows: int) -> Pieces:
     """Join pieces that explain too little more than their union does, allowing for what fitting noise gains."""
-    count = jnp.minimum(effective_count(field.weight), field.batch_size) / field.copies
+    count = jnp.minimum(effective_count(field.weight), rows) / field.copies
     noise = (pieces.dim + 2) * field.weight.sum() / count
 
     def one_pass(state: tuple[Pieces, Array]) -> tuple[Pieces, Array]:
@@ -153,4 +146,4 @@ def _merge(field: Field, pieces: Pieces) -> Pieces:
         partner, cost = fold_blocks(update, (jnp.arange(pieces.slots), jnp.full(pieces.slots, jnp.inf)), pieces)
         return join_pairs(pieces, partner, cost)[0], jnp.isfinite(cost).any()
 
-    return jax.lax.while_loop(lambda state: state[1], one_pass, (pieces, jnp.asarray(True)))[0]
+    return jax.lax.while_loop(lambda state: state[1], one_pass, (pieces, jnp.asarray(True)))[0].packed()

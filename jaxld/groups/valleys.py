@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxld._linalg import divide, squared_norm
+from jaxld._linalg import divide, root, squared_norm
+from jaxld._stage import stage
 from jaxld.groups.members import Members
-from jaxld.groups.pieces import Pieces, assign, fold_blocks, gate, join_pairs
-from jaxld.groups.search import Field, row_mass
+from jaxld.groups.pieces import Pieces, assign, fold_blocks, gate, join_pairs, row_mass
+from jaxld.groups.search import Field
 
 NEIGHBOURS = 4
 ROWS = 512  # from each side of a pair
@@ -30,7 +31,7 @@ class _State(NamedTuple):
     merging: Bool[Array, ""]
 
 
-@jax.jit
+@stage()
 def join_across_ridges(field: Field, pieces: Pieces, widest: ArrayLike) -> Groups:
     """Merge neighbouring groups, nearest first, until valleys part them all or a union would spread past `widest`."""
     slots, label = pieces.slots, assign(pieces, field.x, gate(pieces.dim))
@@ -66,24 +67,30 @@ def join_across_ridges(field: Field, pieces: Pieces, widest: ArrayLike) -> Group
 
 
 def _has_valley(field: Field, members: Members, whole: Pieces, pair: Int[Array, "2"]) -> Bool[Array, ""]:
-    """Whether the two groups' rows thin out significantly somewhere on the line between their centres."""
+    """Whether the two groups' rows thin out between them: along the line of centres, or outwards from the tighter."""
+    pair = pair[jnp.argsort(whole.variance[pair])]
     index, weight = members.take(pair, min(ROWS, len(field.x)))
-    centres, typical = whole.centre[pair], row_mass(field.weight) * field.copies
-    y, line = field.x[index] - centres[:, None], centres[1] - centres[0]
+    both, typical = whole[pair], row_mass(field.weight) * field.copies
+    y, line = field.x[index] - both.centre[:, None], both.centre[1] - both.centre[0]
+    squares, along, gap, second = squared_norm(y), jnp.sum(y * line, axis=-1), squared_norm(line), jnp.arange(2)[:, None]
     # In many dimensions a row drags its own centre towards itself, which alone would open a valley; undo that.
-    drag = squared_norm(y) / jnp.maximum(whole.mass[pair] / typical - 1, 1)[:, None] * jnp.array([[1], [-1]])
-    place = divide(jnp.sum(y * line, axis=-1) + drag, squared_norm(line)) + jnp.arange(2)[:, None]
-    bins = jnp.clip(jnp.floor((place + 0.25) / 1.5 * BINS) + 1, 0, BINS + 1).astype(jnp.int32).ravel()
-    below = [jnp.cumsum(jnp.bincount(bins, weight.ravel() ** power, length=BINS + 2))[:-1] for power in (1, 2)]
+    drag = squares / jnp.maximum(both.mass / typical - 1, 1)[:, None] * (1 - 2 * second)
+    near, far = root(both.dim * both.variance + jnp.array([0, gap]))
+    outwards = divide(root(squares + second * (2 * along + gap)) - near, far - near)
+    places = jnp.stack([divide(along + drag, gap) + second, outwards]).reshape(2, -1)
+    significant, empty = jax.vmap(lambda place: _dips(place, weight.ravel(), field.copies))(places)
+    # Groups of a few rows can show nothing significant, and still be far apart.
+    return significant.any() | empty[0]
 
-    parted = jnp.asarray(False)
-    for width in (2, 4, 7):
-        mass, noise = (sums[width:] - sums[:-width] for sums in below)
-        left, right = jax.lax.cummax(mass), jax.lax.cummax(mass, reverse=True)
-        peak = jnp.minimum(left, right)
-        peak_noise = jnp.where(mass == peak[:, None], noise, 0).max(1)
-        significant = (peak - mass) ** 2 > 9 * field.copies * (peak_noise + noise)
-        parted |= jnp.any(significant & (mass < 0.75 * peak))
-        if width == 7:  # groups of a few rows can show nothing significant, but can still be far apart
-            parted |= jnp.any(mass < 0.1 * peak)
-    return parted
+
+def _dips(place: Float[Array, " rows"], weight: Float[Array, " rows"], copies: Array) -> tuple[Array, Array]:
+    """Whether the density between places 0 and 1 dips by three standard errors; and whether it all but vanishes."""
+    bins = jnp.clip(jnp.floor((place + 0.25) / 1.5 * BINS) + 1, 0, BINS + 1).astype(jnp.int32)
+    below = jnp.cumsum(jnp.zeros((2, BINS + 2)).at[:, bins].add(jnp.stack([weight, weight**2])), axis=1)
+    widths = jnp.array([[2], [4], [7]])
+    starts = jnp.minimum(jnp.arange(BINS), BINS - widths)
+    mass, noise = below[:, starts + widths] - below[:, starts]
+    peak = jnp.minimum(jax.lax.cummax(mass, axis=1), jax.lax.cummax(mass, axis=1, reverse=True))
+    peak_noise = jnp.where(mass[:, None] == peak[..., None], noise[:, None], 0).max(-1)
+    significant = ((peak - mass) ** 2 > 9 * copies * (peak_noise + noise)) & (mass < 0.75 * peak)
+    return significant.any(), jnp.any(mass[-1] < 0.1 * peak[-1])

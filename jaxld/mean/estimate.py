@@ -11,6 +11,7 @@ from jaxld._linalg import divide, dot, root, squared_norm
 from jaxld._result import Result, Status, first_problem, warn_unless_ok
 from jaxld._rows import Rows, read_rows
 from jaxld._sample import Sample, take_sample
+from jaxld._stage import stage
 from jaxld._stats import quantile
 from jaxld.mean.filter import Filtered, spectral_filter
 from jaxld.multifilter import Subset, Tails, certificate, spectral_check
@@ -51,10 +52,10 @@ def robust_mean(
     return result
 
 
-@jax.jit
+@stage()
 def _estimate(rows: Rows, eps: ArrayLike, sigma: ArrayLike | None, key: PRNGKeyArray) -> RobustMean:
     filter_key, check_key = jax.random.split(key)
-    sample = take_sample(rows, 1 - eps, sigma, len(rows.x), key)
+    sample = take_sample(rows, 1 - eps, sigma, len(rows.x), key, padded=False)
     frame = sample.frame
     # A cut takes more junk than inliers, so twice the junk is enough; but most of the inliers must stay.
     budget = jnp.maximum(sample.weight.sum() - jnp.maximum(1 - 2 * eps, 0.75 * (1 - eps)), 0)

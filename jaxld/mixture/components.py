@@ -1,31 +1,73 @@
 """From groups to components: set the background aside, and meet a required count."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxld._linalg import divide, squared_norm
+from jaxld._sample import Sample
+from jaxld._stage import stage
 from jaxld._stats import widest_spread
-from jaxld.groups.pieces import HEAVY, Pieces, assign, fold_blocks, gate, union
-from jaxld.groups.search import Field, converge
+from jaxld.groups.finish import claim, junk_thresholds
+from jaxld.groups.pieces import HEAVY, Pieces, assign, fold_blocks, refit, union
+from jaxld.groups.search import Field
 from jaxld.groups.valleys import MUCH_WIDER, Groups
 
+ANYWHERE = 1e30  # a reach that takes in every row
 
-@jax.jit(static_argnames="count")
+
+class Components(NamedTuple):
+    """A row is junk unless a piece claims it within its threshold; if so, it goes to the likeliest sphere."""
+
+    spheres: Pieces
+    pieces: Pieces
+    thresholds: Float[Array, " slots"]  # negative for the pieces that explain junk
+
+    def label(self, x: Float[Array, "rows dim"]) -> Int[Array, " rows"]:
+        real = claim(self.pieces, self.thresholds, x) < self.pieces.slots
+        return jnp.where(real, assign(self.spheres, x, ANYWHERE), self.spheres.slots)
+
+
+@stage("count")
 def choose_components(
-    field: Field, pieces: Pieces, groups: Groups, widest: ArrayLike, count: int | None, key: PRNGKeyArray
-) -> tuple[Pieces, Bool[Array, " slots"]]:
-    """Refitted pieces, and which are components. The others go on explaining junk, to keep it out of the components."""
-    whole = groups.whole
-    heavy = whole.mass >= HEAVY * field.share
-    component = heavy & ~_is_background(whole.only(heavy)) & (whole.variance <= widest**2)
-    junk = pieces.only(~component[groups.owner])
-    components = whole.only(component).packed()
+    sample: Sample,
+    field: Field,
+    pieces: Pieces,
+    groups: Groups,
+    widest: ArrayLike,
+    count: int | None,
+    key: PRNGKeyArray,
+) -> Components:
+    """One sphere for each group that is heavy and not background, or `count` spheres over those groups' rows.
+
+    Junk is settled first, by the pieces, which follow a class's shape as one sphere cannot.
+    """
+    whole, thresholds = groups.whole, junk_thresholds(sample, pieces)
+    label = claim(pieces, thresholds, sample.x)
+    # A group that shares in many rows but wins few is only the overlap of others.
+    won = jax.ops.segment_sum(sample.weight, jnp.append(groups.owner, pieces.slots)[label], pieces.slots)
+    heavy, overlap = whole.mass >= HEAVY * field.share, won < 0.6 * whole.mass
+    component = heavy & ~overlap & ~_is_background(whole.only(heavy & ~overlap)) & (whole.variance <= widest**2)
+    real = (component | (heavy & overlap))[groups.owner]
+    weight = jnp.where(jnp.append(real, False)[label], sample.weight, 0)
+
+    def converge(spheres: Pieces, steps: ArrayLike) -> Pieces:
+        return jax.lax.fori_loop(0, steps, lambda _, spheres: refit(spheres, field.x, weight, ANYWHERE), spheres)
+
+    spheres = whole.only(component).packed()
     if count is not None:
-        components = _split_up_to(field, _merge_down_to(components, count), junk, count, key)
-    steps = jnp.clip(2e7 / (len(field.x) * jnp.maximum(components.end, 32)), 2, 12).astype(int)
-    refitted = converge(field, components.extended(junk), steps)
-    return refitted, (jnp.arange(pieces.slots) < components.end) & (refitted.mass > 0)
+        # With too few groups, some hold several classes, and their pieces show best where those part.
+        finer = jax.tree.map(lambda *pair: jnp.where(spheres.end < count, *pair), pieces.only(real).packed(), spheres)
+        spheres = _merge_down_to(finer, count)
+
+        def split_one(_: Array, spheres: Pieces) -> Pieces:
+            return converge(_split_longest(spheres, field.x, weight, key), 6).packed()
+
+        spheres = jax.lax.fori_loop(spheres.end, jnp.where(spheres.end > 0, count, 0), split_one, spheres)
+    steps = jnp.clip(2e7 / (len(field.x) * jnp.maximum(spheres.end, 32)), 2, 12).astype(int)
+    return Components(converge(spheres, steps), pieces, jnp.where(real, thresholds, -1))
 
 
 def _is_background(groups: Pieces) -> Bool[Array, " slots"]:
@@ -59,17 +101,12 @@ def _merge_down_to(components: Pieces, count: int) -> Pieces:
     return jax.lax.while_loop(lambda components: components.end > count, merge_one, components)
 
 
-def _split_up_to(field: Field, components: Pieces, junk: Pieces, count: int, key: PRNGKeyArray) -> Pieces:
-    """Halve, along its longest axis, the component with the most scatter beyond a sphere's; refit; and again."""
-
-    def split_one(end: Array, components: Pieces) -> Pieces:
-        label = assign(components.extended(junk), field.x, gate(components.dim))
-        spread, axis = widest_spread(field.x, field.weight, label, components.slots, components.dim, key)
-        slot = jnp.argmax(components.mass * (spread**2 - 0.9 * components.variance))
-        one, offset = components[slot], 0.8 * spread[slot] * axis[slot]
-        variance = jnp.maximum(one.variance - squared_norm(offset) / one.dim, one.variance / 4)
-        for place, sign in ((slot, 1), (end, -1)):
-            components = components.put(place, Pieces(one.centre + sign * offset, variance, one.mass / 2))
-        return converge(field, components.extended(junk), 6).only(jnp.arange(components.slots) <= end)
-
-    return jax.lax.fori_loop(components.end, jnp.where(components.end > 0, count, 0), split_one, components).packed()
+def _split_longest(spheres: Pieces, x: Array, weight: Array, key: PRNGKeyArray) -> Pieces:
+    """Halve, along its longest axis, the sphere whose rows have the most scatter beyond a round shape."""
+    spread, axis = widest_spread(x, weight, assign(spheres, x, ANYWHERE), spheres.slots, spheres.dim, key)
+    slot = jnp.argmax(spheres.mass * (spread**2 - 0.9 * spheres.variance))
+    one, offset = spheres[slot], 0.8 * spread[slot] * axis[slot]
+    variance = jnp.maximum(one.variance - squared_norm(offset) / one.dim, one.variance / 4)
+    for place, sign in ((slot, 1), (spheres.end, -1)):
+        spheres = spheres.put(place, Pieces(one.centre + sign * offset, variance, one.mass / 2))
+    return spheres

@@ -5,20 +5,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
 from tqdm.auto import tqdm
 
 from jaxld import _arguments
-from jaxld._linalg import dot, root
+from jaxld._linalg import root
 from jaxld._result import Status, first_problem, heaviest_first, shorten, warn_unless_ok
 from jaxld._rows import Rows, read_rows
 from jaxld._sample import Sample, sample_size, take_sample
-from jaxld.groups.finish import finish, junk_thresholds
+from jaxld._stage import bucket, stage
+from jaxld.groups.finish import finish, outer_distances
 from jaxld.groups.pieces import HEAVY, Pieces
-from jaxld.groups.search import Field, converge, search
+from jaxld.groups.search import Field, search, settle
+from jaxld.groups.shed import rows_per_piece, shed_junk
 from jaxld.groups.valleys import join_across_ridges
-from jaxld.mixture.components import choose_components
-from jaxld.mixture.hypotheses import lift_pieces, open_pieces, rows_per_piece
+from jaxld.mixture.components import Components, choose_components
+from jaxld.mixture.hypotheses import decode_pieces, lift_pieces
 from jaxld.mixture.model import SphericalMixture
 from jaxld.mixture.reduction import find_subspace, subspace_rank
 from jaxld.multifilter.spectral import check_degree, default_degree
@@ -62,8 +64,8 @@ def learn_mixture(
     degree = degree or default_degree(rows_per_piece(span, kept_rows), rank, share)
     check_degree(degree, rank)
 
-    keys = list(jax.random.split(key, 8))
-    sample = take_sample(rows, share, sigma, kept_rows, keys[0])
+    keys = list(jax.random.split(key, 7))
+    sample = take_sample(rows, share, sigma, kept_rows, keys[0], padded=True)
     _arguments.require_size_if_traced(size, sample)
     with tqdm(desc="learn_mixture", total=4, unit=" stages", disable=not progress or size is not None) as bar:
 
@@ -73,39 +75,38 @@ def learn_mixture(
                 bar.update()
             return stage
 
-        field, basis = Field.of(sample.x, sample.weight, share, keys[1], 2 * (count or 0)), None
+        def field_of(x: Array) -> Field:
+            return Field.of(x, sample.weight, share, keys[1], 2 * (count or 0))
+
+        field, basis = field_of(sample.x), None
         pieces = Pieces.empty(field.slots, rank)
         if reduces:
             subspace = find_subspace(sample, share, keys[2])
-            reduced = Field.of(
-                dot(sample.x - subspace.origin, subspace.basis.T), sample.weight, share, keys[1], 2 * (count or 0)
-            )
-            pieces = lift_pieces(reduced, search(reduced, keys[3], pieces, True), field.x, field.slots)
-            basis = subspace.basis
-        pieces = done(search(field, keys[4], pieces, not reduces))
-        pieces = done(search(field, keys[5], open_pieces(sample, field, pieces, basis, degree, keys[6]), False))
+            reduced, basis = field_of(subspace.project(sample.x)), subspace.basis
+            pieces = lift_pieces(reduced, search(reduced, pieces, keys[3]), field.x)
+        else:
+            pieces = search(field, pieces, keys[3])
+        pieces = settle(field, decode_pieces(sample, field, done(pieces), basis, degree, keys[4]))
+        pieces = done(settle(field, shed_junk(field, pieces, sample.frame.dim, keys[5])))
 
         widest = math.inf if sample.sigma is None else 1.25 * sample.sigma * math.sqrt(sample.frame.dim / span)
-        pieces = converge(field, pieces, 1)
-        chosen = done(
-            choose_components(field, pieces, join_across_ridges(field, pieces, widest), widest, count, keys[7])
-        )
-        length = size or count or math.ceil(1 / (HEAVY * share))
-        result = done(_assemble(rows, sample, *chosen, count, length))
+        groups = join_across_ridges(field, pieces, widest)
+        chosen = done(choose_components(sample, field, pieces, groups, widest, count, keys[6]))
+        length = size or count or bucket(1 / (HEAVY * share))
+        result = done(_assemble(rows, sample, chosen, count, length))
     if size is None:
         result = shorten(result, sum(result.valid.tolist()))
     warn_unless_ok(result)
     return result
 
 
-@jax.jit(static_argnames=("count", "length"))
-def _assemble(
-    rows: Rows, sample: Sample, pieces: Pieces, component: Bool[Array, " slots"], count: int | None, length: int
-) -> SphericalMixture:
+@stage("count", "length")
+def _assemble(rows: Rows, sample: Sample, components: Components, count: int | None, length: int) -> SphericalMixture:
     """Means, sigmas and weights from all the caller's rows, in the full space and the caller's units."""
-    frame, thresholds = sample.frame, junk_thresholds(sample, pieces)
-    final = finish(rows, sample, pieces, thresholds)
-    component &= final.mass > 0
+    frame, spheres = sample.frame, components.spheres
+    thresholds = jnp.maximum(*outer_distances(spheres, sample.x, sample.weight, components.label(sample.x)))
+    final = finish(rows, frame, spheres, components.label)
+    component = final.mass > 0
     order, valid = heaviest_first(final.mass, component, length)
     mass = jnp.where(valid, final.mass[order], 0)
     problems = {

@@ -12,6 +12,7 @@ from jaxld import _arguments
 from jaxld._linalg import divide, dot, normalise, principal_axes, root, squared_distances, squared_norm
 from jaxld._rows import read_rows, rows_like
 from jaxld._sample import Sample, choose, draw, sample_size, take_sample
+from jaxld._stage import stage
 from jaxld._stats import moments, quantile
 from jaxld.scales import neighbour_distances
 
@@ -49,7 +50,7 @@ def reduce_dimension(
     share, sigma = _arguments.check_share("min_weight", min_weight), _arguments.check_sigma(sigma)
     rows = read_rows(x, sample_weight, share)
     sample_key, key = jax.random.split(key)
-    sample = take_sample(rows, share, sigma, sample_size(rows, share), sample_key)
+    sample = take_sample(rows, share, sigma, sample_size(rows, share), sample_key, padded=True)
     found = find_subspace(sample, share, key)
     return Subspace(sample.frame.lift(found.origin) * sample.frame.unit, sample.frame.lift(found.basis))
 
@@ -59,7 +60,7 @@ def subspace_rank(share: float, dim: int) -> int:
     return min(dim, math.ceil(2 / share) + CLASSES)
 
 
-@jax.jit(static_argnames="share")
+@stage("share")
 def find_subspace(sample: Sample, share: float, key: PRNGKeyArray) -> Subspace:
     """`reduce_dimension` in working coordinates.
 

@@ -1,11 +1,15 @@
 """MainSubroutine (Proposition 3.6): one pure, fixed-shape step down the tree of subsets."""
 
+from typing import Any
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt8
 
 from jaxld._linalg import dot, normalise, squared_norm
+from jaxld._stage import stage
 from jaxld.multifilter.basic import ball_multifilter, linear_multifilter
 from jaxld.multifilter.certificate import certificate
 from jaxld.multifilter.harmonic import harmonic_multifilter
@@ -56,6 +60,14 @@ class Leaf(eqx.Module):
     variance: Float[Array, ""]  # per coordinate
     member: UInt8[Array, " bytes"]  # the node's rows as packed bits
 
+    @classmethod
+    def blank(cls, x: Float[Array, "rows dim"]) -> "Leaf":
+        """Zeros in the shapes of a leaf of `x`."""
+        rows, dim = x.shape
+        shapes = dim, (), (2, dim), (2, 2), 2, (), (), ()
+        fields: list[Any] = [*(np.zeros(shape, x.dtype) for shape in shapes), np.zeros(-(-rows // 8), np.uint8)]
+        return cls(*fields)
+
 
 class Outcome(eqx.Module):
     """A step's verdict. FILTER uses the first child and SPLIT both. `leaf` is sound whatever the verdict."""
@@ -66,7 +78,7 @@ class Outcome(eqx.Module):
     leaf: Leaf
 
 
-@jax.jit(static_argnames="degree")
+@stage("degree")
 def main_subroutine(
     x: Float[Array, "rows dim"], weight: Float[Array, " rows"], node: Node, tails: Tails, key: PRNGKeyArray, degree: int
 ) -> Outcome:

@@ -1,0 +1,43 @@
+"""`jax.jit` for the pipeline's large stages, with a bound on how many compiled programs stay alive."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import equinox as eqx
+import jax
+
+# On CPU each program holds hundreds of memory maps, and Linux kills a process at 65,530 of them. JAX's own cache
+# never lets go, so about twenty fits of differently shaped data would crash.
+PROGRAMS = 64
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def stage(*static: str) -> Callable[[Function], Function]:
+    """Jit a function. The arguments named `static` are compile-time constants."""
+
+    def decorate(function: Function) -> Function:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            named = dict(zip(function.__code__.co_varnames, args, strict=False)) | kwargs
+            constants = tuple((name, named.pop(name)) for name in static)
+            leaves, structure = jax.tree.flatten(named)
+            shapes = tuple(leaf.shape if eqx.is_array(leaf) else () for leaf in leaves)
+            return _program(function, constants, structure, shapes)(**named)
+
+        return cast(Function, call)
+
+    return decorate
+
+
+@functools.lru_cache(PROGRAMS)
+def _program(function: Callable[..., Any], constants: tuple[tuple[str, Any], ...], *_signature: Any) -> Any:
+    # JAX holds its programs only as long as the function that they were compiled from.
+    return jax.jit(functools.wraps(function)(lambda **named: function(**named, **dict(constants))))
+
+
+def bucket(size: float, steps: int = 1) -> int:
+    """The next of `steps` sizes in each octave, so that similar problems share their compiled programs."""
+    whole = max(int(-(-size // 1)), 1)
+    step = max(2 ** (whole - 1).bit_length() // (2 * steps), 1)
+    return -(-whole // step) * step
