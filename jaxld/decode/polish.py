@@ -12,7 +12,7 @@ from jaxld._stats import widest_spread
 from jaxld.decode.drivers import Forest
 from jaxld.decode.reduction import Entries
 from jaxld.groups.finish import claim, finish, junk_thresholds, pool
-from jaxld.groups.pieces import HEAVY, Pieces, assign, gate, worth_of_split
+from jaxld.groups.pieces import HEAVY, Pieces, assign, worth_of_split
 from jaxld.groups.search import Field
 from jaxld.groups.valleys import Groups
 from jaxld.scales import guess_sigmas, neighbourhood_spreads
@@ -24,7 +24,7 @@ def measure(sample: Sample, field: Field, pieces: Pieces, groups: Groups, key: P
     keys, dim = jax.random.split(key, 3), sample.frame.dim
     index, weight, _ = draw(field.weight, 4 * field.batch_size, keys[0])
     x, whole = field.x[index], groups.whole[groups.owner]
-    label = assign(pieces, x, gate(pieces.dim))
+    label = assign(pieces, x)
     labels = jnp.stack([jnp.append(groups.owner, pieces.slots)[label], label])
     spreads = jax.lax.map(lambda label: widest_spread(x, weight, label, pieces.slots, dim, keys[1])[0], labels).ravel()
 
@@ -71,4 +71,4 @@ def propose(
     rung = jnp.minimum(jnp.sum(1.15 * guesses < spread[:, None], axis=1), jnp.isfinite(guesses).sum() - 1)
     entries = Entries(both.centre, guesses[rung], both.mass, valid, root(both.variance), jnp.append(reach, thresholds))
     explains = jnp.append(valid[groups.owner] | valid[pieces.slots :], False)
-    return entries, jnp.where(explains[assign(pieces, sample.x, gate(pieces.dim))], 0, sample.weight)
+    return entries, jnp.where(explains[assign(pieces, sample.x)], 0, sample.weight)

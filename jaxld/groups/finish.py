@@ -40,7 +40,11 @@ def _reach(pieces: Pieces) -> float:
 
 def claim(pieces: Pieces, thresholds: Float[Array, " slots"], x: Float[Array, "rows dim"]) -> Int[Array, " rows"]:
     """The piece that explains each row best, if the row is within its threshold; else `pieces.slots`."""
-    label = assign(pieces, x, _reach(pieces))
+    return within(pieces, thresholds, x, assign(pieces, x, _reach(pieces)))
+
+
+def within(pieces: Pieces, thresholds: Array, x: Float[Array, "rows dim"], label: Array) -> Int[Array, " rows"]:
+    """`label`, with `pieces.slots` for the rows beyond their piece's threshold."""
     return jnp.where(root(squared_norm(x - pieces.centre[label])) <= thresholds[label], label, pieces.slots)
 
 

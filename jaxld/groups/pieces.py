@@ -80,24 +80,32 @@ def fold_blocks(update: Callable[[Any, Array, Pieces], Any], start: Any, pieces:
 
 
 def gate(dim: int) -> float:
-    """The squared distance, in variances, past which a piece explains nothing: five deviations of a chi-square."""
+    """The squared distance, in variances, that holds a Gaussian's rows: five deviations, and at least 1.5 means."""
     return dim * max((1 - 2 / (9 * dim) + 5 * (2 / (9 * dim)) ** 0.5) ** 3, 1.5)
+
+
+def _usual_reach(dim: int) -> float:
+    """The squared distance, in variances, past which a piece explains nothing.
+
+    Well beyond `gate`, or a piece on rows of uneven length would shrink step by step onto the shortest.
+    """
+    return gate(dim) + 2 * dim
 
 
 def _freedom(dim: int) -> int:
     return max(4, 2 * dim)
 
 
-def _log_density(block: Pieces, x: Array, reach: ArrayLike) -> tuple[Array, Array]:
+def _log_density(block: Pieces, x: Array, reach: ArrayLike | None) -> tuple[Array, Array]:
     """Each piece's weighted log density at each row, up to a constant; and squared distances in variances."""
     scaled, dim = block.distances(x) / block.variance[:, None], block.dim
     height = jnp.log(block.mass) - dim / 2 * jnp.log(block.variance)
     density = height[:, None] - (_freedom(dim) + dim) / 2 * jnp.log(1 + scaled / _freedom(dim))
-    within = scaled <= reach
+    within = scaled <= (_usual_reach(dim) if reach is None else reach)
     return jnp.where(within, density, -jnp.inf), jnp.where(within, scaled, 0)
 
 
-def assign(pieces: Pieces, x: Float[Array, "rows dim"], reach: ArrayLike) -> Int[Array, " rows"]:
+def assign(pieces: Pieces, x: Float[Array, "rows dim"], reach: ArrayLike | None = None) -> Int[Array, " rows"]:
     """The slot that explains each row best, or `pieces.slots` if no piece is within `reach`, in variances."""
 
     def update(best: tuple[Array, Array], slots: Array, block: Pieces) -> tuple[Array, Array]:
@@ -114,7 +122,9 @@ def row_mass(weight: Float[Array, " rows"]) -> Float[Array, ""]:
     return divide(weight.sum(), jnp.sum(weight > 0).astype(weight.dtype))
 
 
-def refit(pieces: Pieces, x: Float[Array, "rows dim"], weight: Float[Array, " rows"], reach: ArrayLike) -> Pieces:
+def refit(
+    pieces: Pieces, x: Float[Array, "rows dim"], weight: Float[Array, " rows"], reach: ArrayLike | None = None
+) -> Pieces:
     """One EM step on the rows within `reach`, in variances. A piece with under two and a half rows is freed."""
     dim, typical = pieces.dim, row_mass(weight)
 

@@ -15,7 +15,7 @@ from jaxld._linalg import divide, squared_distances, squared_norm
 from jaxld._sample import choose, draw
 from jaxld._stage import bucket, stage
 from jaxld._stats import effective_count
-from jaxld.groups.pieces import BLOCK, Pieces, assign, fold_blocks, gate, join_pairs, refit, row_mass, worth_of_split
+from jaxld.groups.pieces import BLOCK, Pieces, assign, fold_blocks, join_pairs, refit, row_mass, worth_of_split
 from jaxld.groups.ties import copies, untie
 
 MAX_ROUNDS = 16
@@ -70,7 +70,7 @@ def search(field: Field, start: Pieces, key: PRNGKeyArray) -> Pieces:
         def fit_and_merge(phase: Array, pieces: Pieces) -> Pieces:
             def step(i: Array, pieces: Pieces) -> Pieces:
                 x, weight = field.batch(jax.random.fold_in(keys[1 + phase], i))
-                return refit(pieces, x, weight, gate(pieces.dim))
+                return refit(pieces, x, weight)
 
             return _merge(field, jax.lax.fori_loop(0, 4 - 2 * phase, step, pieces), field.batch_size)
 
@@ -89,7 +89,7 @@ def search(field: Field, start: Pieces, key: PRNGKeyArray) -> Pieces:
 @stage()
 def settle(field: Field, pieces: Pieces) -> Pieces:
     """Refit and merge on all the field's rows, where a piece too light for a batch can survive."""
-    pieces = jax.lax.fori_loop(0, 2, lambda _, pieces: refit(pieces, field.x, field.weight, gate(pieces.dim)), pieces)
+    pieces = jax.lax.fori_loop(0, 2, lambda _, pieces: refit(pieces, field.x, field.weight), pieces)
     return _merge(field, pieces, len(field.x))
 
 
@@ -97,7 +97,7 @@ def _add_seeds(field: Field, pieces: Pieces, key: PRNGKeyArray) -> Pieces:
     """New pieces on the neighbourhoods of random rows: half among all rows, half among the poorly explained."""
     batch_key, key = jax.random.split(key)
     x, weight = field.batch(batch_key)
-    dim, label = pieces.dim, assign(pieces, x, gate(pieces.dim))
+    dim, label = pieces.dim, assign(pieces, x)
     scaled = squared_norm(x - pieces.centre[label]) / pieces.variance[label]
     poor = (label == pieces.slots) | (scaled > dim + 1.5 * math.sqrt(2 * dim))
     pools = jnp.stack([jnp.where(poor, weight, 0), weight])

@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jaxld._stage import stage
 from jaxld._stats import moments
 from jaxld.groups.members import Members
-from jaxld.groups.pieces import HEAVY, Pieces, assign, gate
+from jaxld.groups.pieces import HEAVY, Pieces, assign
 from jaxld.groups.search import Field
 from jaxld.mean import spectral_filter
 
@@ -30,7 +30,7 @@ def shed_junk(field: Field, pieces: Pieces, dim: int, key: PRNGKeyArray) -> Piec
 
     Being a piece, they go on competing for rows, and so stay out of the mean in the last pass over all the data.
     """
-    members = Members.of(assign(pieces, field.x, gate(pieces.dim)), field.weight, pieces.slots)
+    members = Members.of(assign(pieces, field.x), field.weight, pieces.slots)
 
     def check(slot: Array, checked: Pieces) -> Pieces:
         index, weight = members.take(slot, rows_per_piece(pieces.dim, len(field.x)))

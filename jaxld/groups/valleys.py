@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from jaxld._linalg import divide, root, squared_norm
 from jaxld._stage import stage
 from jaxld.groups.members import Members
-from jaxld.groups.pieces import Pieces, assign, fold_blocks, gate, join_pairs, row_mass
+from jaxld.groups.pieces import HEAVY, Pieces, assign, fold_blocks, join_pairs, row_mass
 from jaxld.groups.search import Field
 
 NEIGHBOURS = 4
@@ -34,7 +34,7 @@ class _State(NamedTuple):
 @stage()
 def join_across_ridges(field: Field, pieces: Pieces, widest: ArrayLike) -> Groups:
     """Merge neighbouring groups, nearest first, until valleys part them all or a union would spread past `widest`."""
-    slots, label = pieces.slots, assign(pieces, field.x, gate(pieces.dim))
+    slots, label = pieces.slots, assign(pieces, field.x)
 
     def one_pass(state: _State) -> _State:
         (whole, owner), grain = state.groups, state.grain
@@ -44,7 +44,11 @@ def join_across_ridges(field: Field, pieces: Pieces, widest: ArrayLike) -> Group
             gaps = block.distances(jnp.where(whole.mass[:, None] > 0, whole.centre, block.centre[0]))
             part = divide(block.mass[:, None], block.mass[:, None] + whole.mass)
             along = part * block.variance[:, None] + (1 - part) * whole.variance + part * (1 - part) * gaps
-            alike = jnp.abs(grain[own][:, None] - grain) <= 2 * jnp.log(MUCH_WIDER)
+            # A group that could be a component is never joined to a much wider one, which may be the background.
+            wider = (grain[own][:, None] - grain) / (2 * jnp.log(MUCH_WIDER))
+            alike = (jnp.abs(wider) <= 1) | (
+                jnp.where(wider > 0, whole.mass, block.mass[:, None]) < HEAVY * field.share
+            ) & (gaps < jnp.maximum(block.variance[:, None], whole.variance))
             allowed = (block.mass[:, None] > 0) & (whole.mass > 0) & (own[:, None] != jnp.arange(slots)) & alike
             nearness, others = jax.lax.top_k(jnp.where(allowed & (along <= widest**2), -gaps, -jnp.inf), NEIGHBOURS)
 
@@ -72,7 +76,12 @@ def _has_valley(field: Field, members: Members, whole: Pieces, pair: Int[Array, 
     index, weight = members.take(pair, min(ROWS, len(field.x)))
     both, typical = whole[pair], row_mass(field.weight) * field.copies
     y, line = field.x[index] - both.centre[:, None], both.centre[1] - both.centre[0]
-    squares, along, gap, second = squared_norm(y), jnp.sum(y * line, axis=-1), squared_norm(line), jnp.arange(2)[:, None]
+    squares, along, gap, second = (
+        squared_norm(y),
+        jnp.sum(y * line, axis=-1),
+        squared_norm(line),
+        jnp.arange(2)[:, None],
+    )
     # In many dimensions a row drags its own centre towards itself, which alone would open a valley; undo that.
     drag = squares / jnp.maximum(both.mass / typical - 1, 1)[:, None] * (1 - 2 * second)
     near, far = root(both.dim * both.variance + jnp.array([0, gap]))
@@ -80,14 +89,16 @@ def _has_valley(field: Field, members: Members, whole: Pieces, pair: Int[Array, 
     places = jnp.stack([divide(along + drag, gap) + second, outwards]).reshape(2, -1)
     significant, empty = jax.vmap(lambda place: _dips(place, weight.ravel(), field.copies))(places)
     # Groups of a few rows can show nothing significant, and still be far apart.
-    return significant.any() | empty[0]
+    # Outwards, only many dimensions keep two widths apart; in few, a class's own tails leave such gaps.
+    shells = both.dim * jnp.log(both.variance[1] / both.variance[0]) ** 2 > 25
+    return significant[0] | empty[0] | (shells & significant[1] & empty[1])
 
 
 def _dips(place: Float[Array, " rows"], weight: Float[Array, " rows"], copies: Array) -> tuple[Array, Array]:
     """Whether the density between places 0 and 1 dips by three standard errors; and whether it all but vanishes."""
     bins = jnp.clip(jnp.floor((place + 0.25) / 1.5 * BINS) + 1, 0, BINS + 1).astype(jnp.int32)
     below = jnp.cumsum(jnp.zeros((2, BINS + 2)).at[:, bins].add(jnp.stack([weight, weight**2])), axis=1)
-    widths = jnp.array([[2], [4], [7]])
+    widths = jnp.array([[3], [5], [7]])
     starts = jnp.minimum(jnp.arange(BINS), BINS - widths)
     mass, noise = below[:, starts + widths] - below[:, starts]
     peak = jnp.minimum(jax.lax.cummax(mass, axis=1), jax.lax.cummax(mass, axis=1, reverse=True))

@@ -58,8 +58,8 @@ def choose_components(
 
     spheres = whole.only(component).packed()
     if count is not None:
-        # With too few groups, some hold several classes, and their pieces show best where those part.
-        finer = jax.tree.map(lambda *pair: jnp.where(spheres.end < count, *pair), pieces.only(real).packed(), spheres)
+        # If the valleys do not give the count, the pieces show best where classes part.
+        finer = jax.tree.map(lambda *pair: jnp.where(spheres.end != count, *pair), pieces.only(real).packed(), spheres)
         spheres = _merge_down_to(finer, count)
 
         def split_one(_: Array, spheres: Pieces) -> Pieces:
@@ -71,12 +71,18 @@ def choose_components(
 
 
 def _is_background(groups: Pieces) -> Bool[Array, " slots"]:
-    """Whether each group has a much tighter one within three of its own standard deviations."""
+    """Which groups cover a much tighter one, or are a patch that barely stands out from such a group.
+
+    A group covers what is within three of its own standard deviations.
+    """
+    height = jnp.log(groups.mass) - groups.dim / 2 * jnp.log(groups.variance)
 
     def update(background: Array, slots: Array, block: Pieces) -> Array:
         covers = block.distances(groups.centre) <= 9 * block.variance[:, None]
         wider = block.variance[:, None] > MUCH_WIDER**2 * groups.variance
-        return background.at[slots].set(jnp.any(covers & wider & (groups.mass > 0), axis=1))
+        backdrop = (block.mass > 0) & jnp.any(covers & wider & (groups.mass > 0), axis=1)
+        patches = backdrop[:, None] & covers & (height < height[slots, None] + jnp.log(5))
+        return background.at[slots].max(backdrop) | patches.any(0)
 
     return fold_blocks(update, jnp.zeros(groups.slots, bool), groups)
 

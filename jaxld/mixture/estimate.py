@@ -14,7 +14,7 @@ from jaxld._result import Status, first_problem, heaviest_first, shorten, warn_u
 from jaxld._rows import Rows, read_rows
 from jaxld._sample import Sample, sample_size, take_sample
 from jaxld._stage import bucket, stage
-from jaxld.groups.finish import finish, outer_distances
+from jaxld.groups.finish import finish, outer_distances, within
 from jaxld.groups.pieces import HEAVY, Pieces
 from jaxld.groups.search import Field, search, settle
 from jaxld.groups.shed import rows_per_piece, shed_junk
@@ -104,8 +104,8 @@ def learn_mixture(
 def _assemble(rows: Rows, sample: Sample, components: Components, count: int | None, length: int) -> SphericalMixture:
     """Means, sigmas and weights from all the caller's rows, in the full space and the caller's units."""
     frame, spheres = sample.frame, components.spheres
-    thresholds = jnp.maximum(*outer_distances(spheres, sample.x, sample.weight, components.label(sample.x)))
-    final = finish(rows, frame, spheres, components.label)
+    bulk, most = outer_distances(spheres, sample.x, sample.weight, components.label(sample.x))
+    final = finish(rows, frame, spheres, lambda x: within(spheres, bulk, x, components.label(x)))
     component = final.mass > 0
     order, valid = heaviest_first(final.mass, component, length)
     mass = jnp.where(valid, final.mass[order], 0)
@@ -120,7 +120,7 @@ def _assemble(rows: Rows, sample: Sample, components: Components, count: int | N
         root(Pieces.of(final.mass, final.centre, final.variance).variance[order]) * frame.unit,
         mass,
         valid=valid,
-        thresholds=thresholds[order] * frame.unit,
+        thresholds=jnp.maximum(bulk, most)[order] * frame.unit,
         outlier_fraction=jnp.maximum(1 - mass.sum(), 0),
         code=first_problem(problems),
     )

@@ -11,7 +11,7 @@ from jaxld._stats import moments
 from jaxld.decode.drivers import run_compiled
 from jaxld.decode.naive import Roots
 from jaxld.groups.members import Members
-from jaxld.groups.pieces import HEAVY, Pieces, assign, gate
+from jaxld.groups.pieces import HEAVY, Pieces, assign
 from jaxld.groups.search import Field
 from jaxld.groups.shed import piece_on, rows_per_piece
 from jaxld.multifilter import Tails
@@ -22,7 +22,7 @@ LEAVES = 4  # from one piece
 @stage()
 def lift_pieces(reduced: Field, pieces: Pieces, x: Float[Array, "rows dim"]) -> Pieces:
     """Pieces in the full space, on the rows that they explain in the reduced one."""
-    label = assign(pieces, reduced.x, gate(pieces.dim))
+    label = assign(pieces, reduced.x)
     return Pieces.of(*moments(x, reduced.weight, label, pieces.slots)).packed()
 
 
@@ -34,7 +34,7 @@ def decode_pieces(
 
     Each piece with room for two is a root of the multifilter tree, at its own scale and in the subspace `basis`.
     """
-    members = Members.of(assign(pieces, field.x, gate(pieces.dim)), field.weight, pieces.slots)
+    members = Members.of(assign(pieces, field.x), field.weight, pieces.slots)
     size, dim, zero = rows_per_piece(pieces.dim, len(field.x)), sample.frame.dim, jnp.zeros(1, int)
 
     def decode(slot: Array, decoded: Pieces) -> Pieces:

@@ -86,8 +86,8 @@ def linear_multifilter(
     return eqx.tree_at(lambda cut: cut.direction, cut, directions[best]), ranges
 
 
-@jax.jit
-def ball_multifilter(subset: Subset, radius: Float[Array, ""]) -> Cut:
+@jax.jit(static_argnames="degree")
+def ball_multifilter(subset: Subset, radius: Float[Array, ""], degree: int = 1) -> Cut:
     """BasicMultifilter on the distance from the subset's mean, which is within `radius` of the inliers'.
 
     This clears junk that is wide in all directions at once. A distance is 1-Lipschitz, so on Gaussian inliers its
@@ -100,7 +100,8 @@ def ball_multifilter(subset: Subset, radius: Float[Array, ""]) -> Cut:
     ceiling = jnp.sqrt(radius**2 + tails.dim) + 1
     # Any two inliers' distances differ by at most the core's diameter.
     margins = margins.at[-1].set(2 * tails.radius)
-    return basic_multifilter(subset, root(squared_norm(subset.y))[None], margins, Stage.BALL, ceiling=ceiling)[0]
+    distances = root(squared_norm(subset.y))[None]
+    return basic_multifilter(subset, distances, margins, Stage.BALL, degree=degree, ceiling=ceiling)[0]
 
 
 def _feasible(below: Float[Array, " edges"], steps: Int[Array, " levels"], subset: Subset) -> Bool[Array, " bins"]:

@@ -14,9 +14,11 @@ from jaxld.multifilter.basic import ball_multifilter, linear_multifilter
 from jaxld.multifilter.certificate import certificate
 from jaxld.multifilter.harmonic import harmonic_multifilter
 from jaxld.multifilter.spectral import spectral_check
-from jaxld.multifilter.subset import Cut, Subset, Verdict
+from jaxld.multifilter.subset import Cut, Stage, Subset, Verdict
 from jaxld.multifilter.tails import Tails
 from jaxld.polynomials import to_tensor
+
+MAX_TRIMS = 6
 
 
 class Node(eqx.Module):
@@ -27,6 +29,7 @@ class Node(eqx.Module):
         sigma: the bound on the inliers' spread.
         kept: the share of the inliers that it would have.
         depth: the cuts that led to it.
+        trims: how many of those were filters above degree 1.
         axis, origin, span: along `axis`, the last linear cut left the true mean within `span` of `origin`.
     """
 
@@ -34,6 +37,7 @@ class Node(eqx.Module):
     sigma: Float[Array, ""]
     kept: Float[Array, ""]
     depth: Int[Array, ""]
+    trims: Int[Array, ""]
     axis: Float[Array, " dim"]
     origin: Float[Array, " dim"]
     span: Float[Array, "2"]
@@ -41,7 +45,9 @@ class Node(eqx.Module):
     @classmethod
     def root(cls, keep: Array, sigma: ArrayLike, tails: Tails, dim: int) -> "Node":
         axis, span = jnp.zeros(dim).at[0].set(1), jnp.array([-jnp.inf, jnp.inf])
-        return cls(keep, sigma * jnp.ones(()), tails.core, jnp.zeros((), int), axis, jnp.zeros(dim), span)
+        return cls(
+            keep, sigma * jnp.ones(()), tails.core, jnp.zeros((), int), jnp.zeros((), int), axis, jnp.zeros(dim), span
+        )
 
 
 class Leaf(eqx.Module):
@@ -89,7 +95,7 @@ def main_subroutine(
     radius = certificate(subset, spectrum, 1)
     directions = jnp.concatenate([spectrum.vectors, _towards_outskirts(subset.pilot(keys[0, 1]), spectrum.vectors)])
     cut, ranges = linear_multifilter(subset, directions, background=jnp.maximum(spectrum.bounds[1], 1))
-    cut = ball_multifilter(subset, radius).otherwise(cut)
+    cut = ball_multifilter(subset, radius, degree).otherwise(cut)
 
     for d in range(2, degree + 1):
 
@@ -112,6 +118,10 @@ def main_subroutine(
         undecided = (cut.verdict == Verdict.YES) & (subset.odds > 1)
         cut, radius = jax.lax.cond(undecided, look_closer, lambda *unchanged: unchanged, cut, radius)
 
+    # Where stray rows lie in every direction, each filter takes a few and the next is as large. Stop in good time.
+    trimmed = (cut.verdict == Verdict.FILTER) & (cut.stage > Stage.BASIC)
+    verdict = jnp.where(trimmed & (node.trims >= MAX_TRIMS), int(Verdict.YES), cut.verdict)
+
     across = jnp.minimum(jnp.sqrt(spectrum.bounds[1] * subset.odds) + tails.shift(node.kept), radius)
     leaf = Leaf(
         mean=subset.mean,
@@ -130,9 +140,9 @@ def main_subroutine(
         slab = jax.tree.map(
             lambda *pair: jnp.where(cut.direction.any(), *pair), slab, (node.axis, node.origin, node.span)
         )
-        return Node(cut.keep[c], node.sigma, cut.kept[c], node.depth + 1, *slab)
+        return Node(cut.keep[c], node.sigma, cut.kept[c], node.depth + 1, node.trims + trimmed, *slab)
 
-    return Outcome(cut.verdict, cut.stage, (child(0), child(1)), leaf)
+    return Outcome(verdict, cut.stage, (child(0), child(1)), leaf)
 
 
 def _towards_outskirts(pilot: Float[Array, "pilot dim"], axes: Float[Array, "k dim"]) -> Float[Array, "2k dim"]:
