@@ -10,12 +10,12 @@ from jaxld._linalg import divide, root, squared_norm
 from jaxld._rows import Rows
 from jaxld._sample import Frame, Sample, fold_rows
 from jaxld._stats import quantile
-from jaxld.groups.pieces import Pieces, assign, gate
+from jaxld.groups.pieces import Pieces, Shape, assign, gate
 
 
 def junk_thresholds(sample: Sample, pieces: Pieces) -> Float[Array, " slots"]:
     """The distance past which a row is junk to each piece, from the spread of its own rows' distances."""
-    label = assign(pieces, sample.x, _reach(pieces))
+    label = assign(pieces, sample.x, Shape.generous)
     return outer_distances(pieces, sample.x, sample.weight, label)[0]
 
 
@@ -34,13 +34,9 @@ def outer_distances(
     return jnp.maximum(middle + 6 * (high - middle), jnp.sqrt(gate(pieces.dim) * pieces.variance)), most
 
 
-def _reach(pieces: Pieces) -> float:
-    return 9 * gate(pieces.dim)
-
-
 def claim(pieces: Pieces, thresholds: Float[Array, " slots"], x: Float[Array, "rows dim"]) -> Int[Array, " rows"]:
     """The piece that explains each row best, if the row is within its threshold; else `pieces.slots`."""
-    return within(pieces, thresholds, x, assign(pieces, x, _reach(pieces)))
+    return within(pieces, thresholds, x, assign(pieces, x, Shape.generous))
 
 
 def within(pieces: Pieces, thresholds: Array, x: Float[Array, "rows dim"], label: Array) -> Int[Array, " rows"]:

@@ -5,12 +5,12 @@ Pieces sit in fixed slots, live ones first, and are visited in blocks, so work f
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxld._linalg import divide, dot, squared_distances, squared_norm
 
@@ -40,6 +40,11 @@ class Pieces(eqx.Module):
     @property
     def slots(self) -> int:
         return len(self.mass)
+
+    @property
+    def height(self) -> Float[Array, " slots"]:
+        """The log density at the centre, up to a constant."""
+        return jnp.log(self.mass) - self.dim / 2 * jnp.log(self.variance)
 
     @property
     def end(self) -> Int[Array, ""]:
@@ -84,32 +89,41 @@ def gate(dim: int) -> float:
     return dim * max((1 - 2 / (9 * dim) + 5 * (2 / (9 * dim)) ** 0.5) ** 3, 1.5)
 
 
-def _usual_reach(dim: int) -> float:
-    """The squared distance, in variances, past which a piece explains nothing.
+class Shape(NamedTuple):
+    """A piece's degrees of freedom, and the squared distance, in variances, past which it explains nothing."""
 
-    Well beyond `gate`, or a piece on rows of uneven length would shrink step by step onto the shortest.
-    """
-    return gate(dim) + 2 * dim
+    freedom: float
+    reach: float
+
+    @classmethod
+    def usual(cls, dim: int) -> "Shape":
+        # The reach is well beyond `gate`, or a piece on rows of uneven length would shrink onto the shortest.
+        return cls(max(4, 2 * dim), gate(dim) + 2 * dim)
+
+    @classmethod
+    def generous(cls, dim: int) -> "Shape":
+        return cls(cls.usual(dim).freedom, 9 * gate(dim))
+
+    @classmethod
+    def gaussian(cls, dim: int) -> "Shape":
+        return cls(200 * dim, 1e30)
 
 
-def _freedom(dim: int) -> int:
-    return max(4, 2 * dim)
-
-
-def _log_density(block: Pieces, x: Array, reach: ArrayLike | None) -> tuple[Array, Array]:
+def _log_density(block: Pieces, x: Array, shape: Shape) -> tuple[Array, Array]:
     """Each piece's weighted log density at each row, up to a constant; and squared distances in variances."""
     scaled, dim = block.distances(x) / block.variance[:, None], block.dim
-    height = jnp.log(block.mass) - dim / 2 * jnp.log(block.variance)
-    density = height[:, None] - (_freedom(dim) + dim) / 2 * jnp.log(1 + scaled / _freedom(dim))
-    within = scaled <= (_usual_reach(dim) if reach is None else reach)
+    density = block.height[:, None] - (shape.freedom + dim) / 2 * jnp.log(1 + scaled / shape.freedom)
+    within = scaled <= shape.reach
     return jnp.where(within, density, -jnp.inf), jnp.where(within, scaled, 0)
 
 
-def assign(pieces: Pieces, x: Float[Array, "rows dim"], reach: ArrayLike | None = None) -> Int[Array, " rows"]:
-    """The slot that explains each row best, or `pieces.slots` if no piece is within `reach`, in variances."""
+def assign(
+    pieces: Pieces, x: Float[Array, "rows dim"], shape: Callable[[int], Shape] = Shape.usual
+) -> Int[Array, " rows"]:
+    """The slot that explains each row best, or `pieces.slots` if no piece reaches it."""
 
     def update(best: tuple[Array, Array], slots: Array, block: Pieces) -> tuple[Array, Array]:
-        density, _ = _log_density(block, x, reach)
+        density, _ = _log_density(block, x, shape(pieces.dim))
         top = density.max(0)
         slot = jnp.where(density == top, slots[:, None], pieces.slots).min(0)
         return jnp.maximum(top, best[0]), jnp.where(top > best[0], slot, best[1])
@@ -123,13 +137,16 @@ def row_mass(weight: Float[Array, " rows"]) -> Float[Array, ""]:
 
 
 def refit(
-    pieces: Pieces, x: Float[Array, "rows dim"], weight: Float[Array, " rows"], reach: ArrayLike | None = None
+    pieces: Pieces,
+    x: Float[Array, "rows dim"],
+    weight: Float[Array, " rows"],
+    shape: Callable[[int], Shape] = Shape.usual,
 ) -> Pieces:
-    """One EM step on the rows within `reach`, in variances. A piece with under two and a half rows is freed."""
+    """One EM step. A piece with under two and a half rows is freed."""
     dim, typical = pieces.dim, row_mass(weight)
 
     def add(total: tuple[Array, Array], _: Array, block: Pieces) -> tuple[Array, Array]:
-        density, _ = _log_density(block, x, reach)
+        density, _ = _log_density(block, x, shape(pieces.dim))
         top = jnp.maximum(total[0], density.max(0))
         return top, total[1] * jnp.exp(total[0] - top) + jnp.exp(density - top).sum(0)
 
@@ -137,9 +154,9 @@ def refit(
     share = divide(weight, total)
 
     def update(new: Pieces, slots: Array, block: Pieces) -> Pieces:
-        density, scaled = _log_density(block, x, reach)
+        density, scaled = _log_density(block, x, shape(pieces.dim))
         owned = jnp.exp(density - top) * share
-        pull = owned * (_freedom(dim) + dim) / (_freedom(dim) + scaled)
+        pull = owned * (shape(dim).freedom + dim) / (shape(dim).freedom + scaled)
         mass, pulled, pivot = owned.sum(1), pull.sum(1), block.centre[0]
         offset = block.centre - pivot
         move = divide(dot(pull, x - pivot), pulled[:, None]) - offset

@@ -72,7 +72,11 @@ def search(field: Field, start: Pieces, key: PRNGKeyArray) -> Pieces:
                 x, weight = field.batch(jax.random.fold_in(keys[1 + phase], i))
                 return refit(pieces, x, weight)
 
-            return _merge(field, jax.lax.fori_loop(0, 4 - 2 * phase, step, pieces), field.batch_size)
+            return _merge(
+                field,
+                jax.lax.fori_loop(0, jnp.where(phase, 2, 4 + 3 * _is_cheap(field, pieces)), step, pieces),
+                field.batch_size,
+            )
 
         pieces = jax.lax.fori_loop(0, 2, fit_and_merge, pieces)
         heavy = jnp.sum(pieces.mass > field.share / 2)
@@ -93,6 +97,11 @@ def settle(field: Field, pieces: Pieces) -> Pieces:
     return _merge(field, pieces, len(field.x))
 
 
+def _is_cheap(field: Field, pieces: Pieces) -> Array:
+    """In few dimensions a new piece grows slowly, and a step costs little."""
+    return (pieces.dim <= 8) & (pieces.end * field.batch_size < 4e6)
+
+
 def _add_seeds(field: Field, pieces: Pieces, key: PRNGKeyArray) -> Pieces:
     """New pieces on the neighbourhoods of random rows: half among all rows, half among the poorly explained."""
     batch_key, key = jax.random.split(key)
@@ -111,8 +120,8 @@ def _add_seeds(field: Field, pieces: Pieces, key: PRNGKeyArray) -> Pieces:
         seeds = x[jax.vmap(lambda odds: choose(odds, BLOCK // 2, row_key))(odds).ravel()]
         nearness, nearest = jax.lax.top_k(jnp.where(pools > 0, -squared_distances(seeds, x), -jnp.inf), NEIGHBOURS)
         # Small neighbourhoods find tight crumbs of junk, and large ones see through the noise of many dimensions.
-        most = jnp.minimum(NEIGHBOURS, field.share / 2 / row_mass(weight))
-        size = jnp.maximum(most * 4.0 ** -jax.random.uniform(size_key, (BLOCK, 1)), jnp.clip(most, 3, 5))
+        most = jnp.minimum(NEIGHBOURS, 0.8 * field.share / row_mass(weight))
+        size = jnp.maximum(most * 6.0 ** -jax.random.uniform(size_key, (BLOCK, 1)), jnp.clip(most, 3, 5))
         used = ((jnp.arange(NEIGHBOURS) < size) & jnp.isfinite(nearness))[..., None]
         count, offsets = used.sum((1, 2)), jnp.where(used, x[nearest] - seeds[:, None], 0)
         shift = divide(offsets.sum(1), count[:, None])

@@ -44,11 +44,7 @@ def join_across_ridges(field: Field, pieces: Pieces, widest: ArrayLike) -> Group
             gaps = block.distances(jnp.where(whole.mass[:, None] > 0, whole.centre, block.centre[0]))
             part = divide(block.mass[:, None], block.mass[:, None] + whole.mass)
             along = part * block.variance[:, None] + (1 - part) * whole.variance + part * (1 - part) * gaps
-            # A group that could be a component is never joined to a much wider one, which may be the background.
-            wider = (grain[own][:, None] - grain) / (2 * jnp.log(MUCH_WIDER))
-            alike = (jnp.abs(wider) <= 1) | (
-                jnp.where(wider > 0, whole.mass, block.mass[:, None]) < HEAVY * field.share
-            ) & (gaps < jnp.maximum(block.variance[:, None], whole.variance))
+            alike = _alike(field, block, whole, gaps, grain[own][:, None] - grain)
             allowed = (block.mass[:, None] > 0) & (whole.mass > 0) & (own[:, None] != jnp.arange(slots)) & alike
             nearness, others = jax.lax.top_k(jnp.where(allowed & (along <= widest**2), -gaps, -jnp.inf), NEIGHBOURS)
 
@@ -70,6 +66,20 @@ def join_across_ridges(field: Field, pieces: Pieces, widest: ArrayLike) -> Group
     return jax.lax.while_loop(lambda state: state.merging, one_pass, start).groups
 
 
+def _alike(field: Field, block: Pieces, whole: Pieces, gaps: Array, log_ratio: Array) -> Bool[Array, "block slots"]:
+    """Whether pairs are near enough in grain to be one class, and not a class and the background.
+
+    A core and its halo may differ more, above all if the core is too light to be a component on its own. A chance
+    clump, which is no denser than its surroundings, may differ by any amount.
+    """
+    own = block[:, None]
+    noise = row_mass(field.weight) * whole.dim * (divide(own.variance, own.mass) + divide(whole.variance, whole.mass))
+    concentric = gaps - 2 * noise < jnp.maximum(own.variance, whole.variance) / 4
+    light = jnp.where(log_ratio > 0, whole.mass, own.mass) < HEAVY * field.share
+    clump = jnp.sign(own.variance - whole.variance) * (whole.height - own.height) < jnp.log(3)
+    return clump | (jnp.abs(log_ratio) <= 2 * jnp.log(jnp.where(concentric, jnp.where(light, 12, MUCH_WIDER), 3)))
+
+
 def _has_valley(field: Field, members: Members, whole: Pieces, pair: Int[Array, "2"]) -> Bool[Array, ""]:
     """Whether the two groups' rows thin out between them: along the line of centres, or outwards from the tighter."""
     pair = pair[jnp.argsort(whole.variance[pair])]
@@ -86,16 +96,24 @@ def _has_valley(field: Field, members: Members, whole: Pieces, pair: Int[Array, 
     drag = squares / jnp.maximum(both.mass / typical - 1, 1)[:, None] * (1 - 2 * second)
     near, far = root(both.dim * both.variance + jnp.array([0, gap]))
     outwards = divide(root(squares + second * (2 * along + gap)) - near, far - near)
-    places = jnp.stack([divide(along + drag, gap) + second, outwards]).reshape(2, -1)
-    significant, empty = jax.vmap(lambda place: _dips(place, weight.ravel(), field.copies))(places)
-    # Groups of a few rows can show nothing significant, and still be far apart.
+    place = divide(along + drag, gap) + second
+    # Pieces in few dimensions settle on chance dips, which must then be deeper to count.
+    bar = (6 + 10 / both.dim) * field.copies
+    significant, depth = jax.vmap(lambda place: _dips(place, weight.ravel(), bar))(
+        jnp.stack([place, outwards]).reshape(2, -1)
+    )
+    # A few rows can show nothing significant and still be apart. Two halves of a slab are 3.46 deviations apart.
+    middles = divide(jnp.sum(weight * place, axis=1), weight.sum(1))
+    scatter = divide(jnp.sum(weight * (place - middles[:, None]) ** 2), weight.sum())
+    separation = (middles[1] - middles[0]) / root(scatter)
+    apart = (significant[0] & (separation > 2.5)) | ((depth[0] < 0.5) & (separation > 4.2))
     # Outwards, only many dimensions keep two widths apart; in few, a class's own tails leave such gaps.
     shells = both.dim * jnp.log(both.variance[1] / both.variance[0]) ** 2 > 25
-    return significant[0] | empty[0] | (shells & significant[1] & empty[1])
+    return apart | (shells & significant[1] & (depth[1] < 0.1))
 
 
-def _dips(place: Float[Array, " rows"], weight: Float[Array, " rows"], copies: Array) -> tuple[Array, Array]:
-    """Whether the density between places 0 and 1 dips by three standard errors; and whether it all but vanishes."""
+def _dips(place: Float[Array, " rows"], weight: Float[Array, " rows"], bar: Array) -> tuple[Array, Array]:
+    """Whether the density between places 0 and 1 dips by sqrt(`bar`) standard errors; and its least share of the lower peak."""
     bins = jnp.clip(jnp.floor((place + 0.25) / 1.5 * BINS) + 1, 0, BINS + 1).astype(jnp.int32)
     below = jnp.cumsum(jnp.zeros((2, BINS + 2)).at[:, bins].add(jnp.stack([weight, weight**2])), axis=1)
     widths = jnp.array([[3], [5], [7]])
@@ -103,5 +121,5 @@ def _dips(place: Float[Array, " rows"], weight: Float[Array, " rows"], copies: A
     mass, noise = below[:, starts + widths] - below[:, starts]
     peak = jnp.minimum(jax.lax.cummax(mass, axis=1), jax.lax.cummax(mass, axis=1, reverse=True))
     peak_noise = jnp.where(mass[:, None] == peak[..., None], noise[:, None], 0).max(-1)
-    significant = ((peak - mass) ** 2 > 9 * copies * (peak_noise + noise)) & (mass < 0.75 * peak)
-    return significant.any(), jnp.any(mass[-1] < 0.1 * peak[-1])
+    significant = ((peak - mass) ** 2 > bar * (peak_noise + noise)) & (mass < 0.75 * peak)
+    return significant.any(), jnp.where(peak[-1] > 0, divide(mass[-1], peak[-1]), 1).min()

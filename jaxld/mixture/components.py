@@ -6,16 +6,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from jaxld._linalg import divide, squared_norm
+from jaxld._linalg import divide, root, squared_norm
 from jaxld._sample import Sample
 from jaxld._stage import stage
 from jaxld._stats import widest_spread
 from jaxld.groups.finish import claim, junk_thresholds
-from jaxld.groups.pieces import HEAVY, Pieces, assign, fold_blocks, refit, union
+from jaxld.groups.pieces import HEAVY, Pieces, Shape, assign, fold_blocks, refit, union
 from jaxld.groups.search import Field
 from jaxld.groups.valleys import MUCH_WIDER, Groups
-
-ANYWHERE = 1e30  # a reach that takes in every row
 
 
 class Components(NamedTuple):
@@ -27,7 +25,7 @@ class Components(NamedTuple):
 
     def label(self, x: Float[Array, "rows dim"]) -> Int[Array, " rows"]:
         real = claim(self.pieces, self.thresholds, x) < self.pieces.slots
-        return jnp.where(real, assign(self.spheres, x, ANYWHERE), self.spheres.slots)
+        return jnp.where(real, assign(self.spheres, x, Shape.gaussian), self.spheres.slots)
 
 
 @stage("count")
@@ -54,7 +52,7 @@ def choose_components(
     weight = jnp.where(jnp.append(real, False)[label], sample.weight, 0)
 
     def converge(spheres: Pieces, steps: ArrayLike) -> Pieces:
-        return jax.lax.fori_loop(0, steps, lambda _, spheres: refit(spheres, field.x, weight, ANYWHERE), spheres)
+        return jax.lax.fori_loop(0, steps, lambda _, spheres: refit(spheres, field.x, weight, Shape.gaussian), spheres)
 
     spheres = whole.only(component).packed()
     if count is not None:
@@ -75,13 +73,14 @@ def _is_background(groups: Pieces) -> Bool[Array, " slots"]:
 
     A group covers what is within three of its own standard deviations.
     """
-    height = jnp.log(groups.mass) - groups.dim / 2 * jnp.log(groups.variance)
 
     def update(background: Array, slots: Array, block: Pieces) -> Array:
-        covers = block.distances(groups.centre) <= 9 * block.variance[:, None]
+        gaps, spread = root(block.distances(groups.centre)), jnp.sqrt(block.variance)[:, None]
+        covers, touches = gaps <= 3 * spread, gaps <= 3 * (spread + jnp.sqrt(groups.variance))
+        denser = groups.height > block.height[:, None] + jnp.log(5)
         wider = block.variance[:, None] > MUCH_WIDER**2 * groups.variance
-        backdrop = (block.mass > 0) & jnp.any(covers & wider & (groups.mass > 0), axis=1)
-        patches = backdrop[:, None] & covers & (height < height[slots, None] + jnp.log(5))
+        backdrop = (block.mass > 0) & jnp.any(covers & wider & denser, axis=1)
+        patches = backdrop[:, None] & touches & ~denser
         return background.at[slots].max(backdrop) | patches.any(0)
 
     return fold_blocks(update, jnp.zeros(groups.slots, bool), groups)
@@ -109,7 +108,7 @@ def _merge_down_to(components: Pieces, count: int) -> Pieces:
 
 def _split_longest(spheres: Pieces, x: Array, weight: Array, key: PRNGKeyArray) -> Pieces:
     """Halve, along its longest axis, the sphere whose rows have the most scatter beyond a round shape."""
-    spread, axis = widest_spread(x, weight, assign(spheres, x, ANYWHERE), spheres.slots, spheres.dim, key)
+    spread, axis = widest_spread(x, weight, assign(spheres, x, Shape.gaussian), spheres.slots, spheres.dim, key)
     slot = jnp.argmax(spheres.mass * (spread**2 - 0.9 * spheres.variance))
     one, offset = spheres[slot], 0.8 * spread[slot] * axis[slot]
     variance = jnp.maximum(one.variance - squared_norm(offset) / one.dim, one.variance / 4)

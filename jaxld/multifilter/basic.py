@@ -91,15 +91,12 @@ def ball_multifilter(subset: Subset, radius: Float[Array, ""], degree: int = 1) 
     """BasicMultifilter on the distance from the subset's mean, which is within `radius` of the inliers'.
 
     This clears junk that is wide in all directions at once. A distance is 1-Lipschitz, so on Gaussian inliers its
-    tails are no heavier than a coordinate's; on heavy-tailed ones it varies by up to the norm itself.
+    tails are no heavier than a coordinate's; a heavy-tailed core's distances are within its radius of the mean's.
     """
     tails = subset.tails
-    margins = tails.margins()
-    if tails.heavy:
-        margins = jnp.minimum(tails.variance_margins(tails.dim) * tails.dim**0.5, tails.radius)
+    # The last margin admits no loss at all: two inliers' distances differ by at most the core's diameter.
+    margins = jnp.full(len(LEVELS), tails.radius) if tails.heavy else tails.margins().at[-1].set(2 * tails.radius)
     ceiling = jnp.sqrt(radius**2 + tails.dim) + 1
-    # Any two inliers' distances differ by at most the core's diameter.
-    margins = margins.at[-1].set(2 * tails.radius)
     distances = root(squared_norm(subset.y))[None]
     return basic_multifilter(subset, distances, margins, Stage.BALL, degree=degree, ceiling=ceiling)[0]
 
