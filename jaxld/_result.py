@@ -80,7 +80,7 @@ class Result(eqx.Module):
 def warn_unless_ok(result: Result) -> None:
     status = result.status
     if isinstance(status, Status) and status != Status.OK:
-        warnings.warn(f"{status.name}: {status.message}", RuntimeWarning, stacklevel=3)
+        warnings.warn(f"{status.name}: {status.message}", RuntimeWarning, stacklevel=4)
 
 
 def heaviest_first(

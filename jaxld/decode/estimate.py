@@ -12,6 +12,7 @@ from jaxld import _arguments
 from jaxld._result import shorten, warn_unless_ok
 from jaxld._rows import read_rows
 from jaxld._sample import Sample, sample_size, take_sample
+from jaxld._sharding import with_automatic_axes
 from jaxld._stage import bucket
 from jaxld.decode.assemble import assemble
 from jaxld.decode.candidates import Candidates
@@ -26,6 +27,7 @@ from jaxld.multifilter import Tails
 from jaxld.multifilter.spectral import check_degree, default_degree
 
 
+@with_automatic_axes
 def list_decode(
     x: Any,
     alpha: float,

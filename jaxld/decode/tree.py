@@ -33,12 +33,12 @@ class Tree(eqx.Module):
 
     def describe(self, node: int) -> str:
         """What happened at a node, such as 'split (quadratic)'."""
-        verdict = Verdict(self.verdict[node])
-        return "leaf" if verdict == Verdict.YES else f"{verdict.name} ({Stage(self.stage[node]).name})".lower()
+        verdict = Verdict(int(self.verdict[node]))
+        return "leaf" if verdict == Verdict.YES else f"{verdict.name} ({Stage(int(self.stage[node])).name})".lower()
 
     def __str__(self) -> str:
         depth, lines = {-1: -1}, []
-        for node, parent in enumerate(self.parent):
+        for node, parent in enumerate(self.parent.tolist()):
             depth[node] = depth[parent] + 1
             figures = f"{self.mass[node]:.1%} of the rows, sigma {self.sigma[node]:.3g}, radius {self.radius[node]:.3g}"
             lines.append(f"{'  ' * depth[node]}{self.describe(node)}: {figures}")

@@ -98,14 +98,15 @@ def _has_valley(field: Field, members: Members, whole: Pieces, pair: Int[Array, 
     outwards = divide(root(squares + second * (2 * along + gap)) - near, far - near)
     place = divide(along + drag, gap) + second
     # Pieces in few dimensions settle on chance dips, which must then be deeper to count.
-    bar = (6 + 10 / both.dim) * field.copies
-    significant, depth = jax.vmap(lambda place: _dips(place, weight.ravel(), bar))(
-        jnp.stack([place, outwards]).reshape(2, -1)
+    bars = jnp.array([6 + 10 / both.dim, 25]) * field.copies
+    significant, depth = jax.vmap(_dips, (0, None, 0))(
+        jnp.stack([place, outwards]).reshape(2, -1), weight.ravel(), bars
     )
     # A few rows can show nothing significant and still be apart. Two halves of a slab are 3.46 deviations apart.
     middles = divide(jnp.sum(weight * place, axis=1), weight.sum(1))
     scatter = divide(jnp.sum(weight * (place - middles[:, None]) ** 2), weight.sum())
-    separation = (middles[1] - middles[0]) / root(scatter)
+    distinct = middles[1] - middles[0] > 0.4  # else the line is mostly the centres' own noise
+    separation = jnp.where(distinct, (middles[1] - middles[0]) / root(scatter), 0)
     apart = (significant[0] & (separation > 2.5)) | ((depth[0] < 0.5) & (separation > 4.2))
     # Outwards, only many dimensions keep two widths apart; in few, a class's own tails leave such gaps.
     shells = both.dim * jnp.log(both.variance[1] / both.variance[0]) ** 2 > 25

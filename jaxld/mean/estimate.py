@@ -11,6 +11,7 @@ from jaxld._linalg import divide, dot, root, squared_norm
 from jaxld._result import Result, Status, first_problem, warn_unless_ok
 from jaxld._rows import Rows, read_rows
 from jaxld._sample import Sample, take_sample
+from jaxld._sharding import with_automatic_axes
 from jaxld._stage import stage
 from jaxld._stats import quantile
 from jaxld.mean.filter import Filtered, spectral_filter
@@ -34,6 +35,7 @@ class RobustMean(Result):
     code: Int[Array, ""]
 
 
+@with_automatic_axes
 def robust_mean(
     x: Any, eps: float, *, key: PRNGKeyArray, sigma: ArrayLike | None = None, sample_weight: Any = None
 ) -> RobustMean:

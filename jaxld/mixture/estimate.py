@@ -13,6 +13,7 @@ from jaxld._linalg import root
 from jaxld._result import Status, first_problem, heaviest_first, shorten, warn_unless_ok
 from jaxld._rows import Rows, read_rows
 from jaxld._sample import Sample, sample_size, take_sample
+from jaxld._sharding import with_automatic_axes
 from jaxld._stage import bucket, stage
 from jaxld.groups.finish import finish, outer_distances, within
 from jaxld.groups.pieces import HEAVY, Pieces
@@ -26,6 +27,7 @@ from jaxld.mixture.reduction import find_subspace, subspace_rank
 from jaxld.multifilter.spectral import check_degree, default_degree
 
 
+@with_automatic_axes
 def learn_mixture(
     x: Any,
     min_weight: float,

@@ -12,6 +12,7 @@ from jaxld import _arguments
 from jaxld._linalg import divide, dot, normalise, principal_axes, root, squared_distances, squared_norm
 from jaxld._rows import read_rows, rows_like
 from jaxld._sample import Sample, choose, draw, sample_size, take_sample
+from jaxld._sharding import with_automatic_axes
 from jaxld._stage import stage
 from jaxld._stats import moments, quantile
 from jaxld.scales import neighbour_distances
@@ -34,6 +35,7 @@ class Subspace(eqx.Module):
         return self.origin + dot(coordinates, self.basis)
 
 
+@with_automatic_axes
 def reduce_dimension(
     x: Any, min_weight: float, *, key: PRNGKeyArray, sigma: ArrayLike | None = None, sample_weight: Any = None
 ) -> Subspace:

@@ -174,11 +174,14 @@ def _decide(
 
     _, spread, radius = outlook(index[0], index[-1], subset.kept)
     shares, spreads, radii = outlook(first, last, subset.kept - loss)
-    radii = jnp.where(subset.kept - loss >= LEAST_KEPT * tails.core, radii + loss, jnp.inf)  # later cuts need some too
+    splits, spare = jnp.arange(len(ranges)) > 0, subset.kept - LEAST_KEPT * tails.core
+    # Peeling off one of many groups pays only if the inliers last until all are peeled, or if it gains much at once.
+    peels = jnp.minimum(subset.odds, jnp.log1p(subset.odds) / -jnp.log(jnp.minimum(shares, 0.999)))
+    lasts = (loss * peels <= 1.3 * spare) | (radii < 0.8 * radius) | ~splits[:, None, None] | (degree > 1)
+    radii = jnp.where(lasts & (loss <= spare), radii + loss, jnp.inf)
     level = jnp.argmin(radii, axis=-1, keepdims=True)
     shares, spreads, radii = (jnp.take_along_axis(a, level, axis=-1)[..., 0] for a in (shares, spreads, radii))
 
-    splits = jnp.arange(len(ranges)) > 0
     shrinks = ~splits | (squared_norm(shares) <= 1)  # the multifilter condition
     narrows = (spreads.max(1) <= 0.9 * spread) | (shares.max(1) <= 0.85)
     gains = jnp.where(shrinks & narrows & (radii.max(1) < radius), 1 - radii.max(1) / radius, 0)
