@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 from scipy.spatial.distance import cdist, pdist
 
-from jaxld import datasets, theory
+from jaxld import datasets, multifilter, theory
 
 KEY = jax.random.key(0)
 
@@ -119,3 +119,15 @@ def test_u_leaves_at_most_a_twentieth_of_alpha_in_the_tails(alpha):
 def test_bad_arguments_are_named(name, call):
     with pytest.raises(ValueError, match=f"^{name} must"):
         call()
+
+
+def test_degree_outlook_forecasts_the_certificate_on_a_gaussian():
+    rows, dim, alpha = 20_000, 8, 0.01
+    x, weight = np.random.default_rng(0).standard_normal((rows, dim), np.float32), np.full(rows, 1 / rows, np.float32)
+    subset = multifilter.Subset.of(x, weight, 1.0, 1.0, multifilter.Tails.of(weight, alpha, dim))
+    outlooks = theory.degree_outlook(alpha, rows, dim, up_to=3)
+    spectra = {d: multifilter.spectral_check(subset, d, jax.random.key(0)) for d in (1, 2, 3)}
+    measured = [multifilter.certificate(subset, spectrum, d) for d, spectrum in spectra.items()]
+    np.testing.assert_allclose([outlook.radius for outlook in outlooks], measured, rtol=0.1)
+    assert [outlook.features for outlook in outlooks] == [8, 36, 120]
+    assert len(theory.degree_outlook(alpha, rows, dim=1000)) == 2

@@ -32,10 +32,13 @@ class Spectrum(eqx.Module):
     offset: Float[Array, ""]
 
 
+def highest_degree(dim: int) -> int:
+    return max(d for d in range(1, MAX_DEGREE + 1) if d == 1 or dim**d <= MAX_TENSOR)
+
+
 def check_degree(degree: int, dim: int) -> None:
-    if degree > MAX_DEGREE or (degree > 1 and dim**degree > MAX_TENSOR):
-        limit = max(d for d in range(1, MAX_DEGREE + 1) if d == 1 or dim**d <= MAX_TENSOR)
-        raise ValueError(f"degree={degree} is too high: in {dim} dimensions the limit is {limit}.")
+    if degree > highest_degree(dim):
+        raise ValueError(f"degree={degree} is too high: in {dim} dimensions the limit is {highest_degree(dim)}.")
 
 
 def default_degree(rows: int, dim: int, share: float) -> int:

@@ -1,0 +1,123 @@
+import jax
+import numpy as np
+import pytest
+from common import ALPHA, DIM, KEY, ROWS, gaps, mixture, own_means
+from sklearn.metrics import adjusted_rand_score
+from sklearn.mixture import GaussianMixture
+
+import jaxld
+from jaxld import SphericalMixture, Status, datasets
+from jaxld._rows import read_rows
+from jaxld._sample import take_sample
+from jaxld.groups.pieces import Pieces
+from jaxld.groups.search import Field
+from jaxld.mixture import reduce_dimension
+from jaxld.mixture.hypotheses import decode_pieces
+
+
+def assert_matches(fit, data, tolerance=0.1):
+    real, sigmas = data.labels >= 0, np.asarray(data.model.sigmas)
+    distances = gaps(own_means(data.x, data.labels), fit)
+    match = distances.argmin(1)
+    assert fit.ok and distances.shape == (len(sigmas),) * 2
+    assert np.all(distances.min(1) <= tolerance * sigmas)
+    np.testing.assert_allclose(np.asarray(fit.sigmas)[match], sigmas, rtol=0.08)
+    np.testing.assert_allclose(np.asarray(fit.weights)[match], np.bincount(data.labels[real]) / real.sum(), rtol=0.1)
+    labels = np.asarray(fit.predict(data.x))
+    assert np.mean(labels[real] == match[data.labels[real]]) > 0.97
+    assert real.all() or np.mean(labels[~real] == -1) > 0.9
+    np.testing.assert_allclose(fit.outlier_fraction, 1 - real.mean(), atol=0.02)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"junk": 0.15}, {"sigmas": [0.02, 1, 20]}, {"components": 8, "weights": None, "separation": 6}],
+    ids=["clean", "junk", "scales", "close"],
+)
+def test_count_and_parameters(options):
+    data = mixture(**options)
+    assert_matches(jaxld.learn_mixture(data.x, ALPHA, key=KEY), data)
+
+
+def test_known_sigma_parts_groups_that_no_valley_does():
+    data = mixture(components=2, weights=None, separation=3.2)
+    fit = jaxld.learn_mixture(data.x, ALPHA, sigma=1.0, key=KEY)
+    assert len(fit.weights) == 2 and gaps(data.model.means, fit).min(1).max() < 0.3
+    with pytest.warns(RuntimeWarning, match="raise sigma"):
+        assert jaxld.learn_mixture(data.x, ALPHA, sigma=0.1, key=KEY).status is Status.NO_GROUP
+
+
+@pytest.mark.parametrize(("components", "separation"), [(1, 10), (3, 2), (3, 10), (6, 10)])
+def test_num_components_is_honoured(components, separation):
+    data = mixture(components=components, weights=None, separation=separation, junk=0.05)
+    fit = jaxld.learn_mixture(data.x, ALPHA, num_components=3, key=KEY)
+    assert fit.ok and len(fit.weights) == 3 and fit.outlier_fraction < 0.07
+    assert components != 3 or gaps(data.model.means, fit).min(1).max() < 0.7
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_skewed_and_elongated_classes_stay_whole_above_flat_noise(seed):
+    rng = np.random.default_rng(seed)
+    skewed = rng.gamma(2, 1, (600, 2))
+    long = rng.standard_normal((600, 2)) * [4, 0.8] + [0, -10]
+    heavy = rng.standard_t(5, (600, 2)) + [-12, 4]
+    x = np.concatenate([skewed, long, heavy, rng.uniform(-60, 60, (200, 2))])
+    fit = jaxld.learn_mixture(x, 0.05, key=jax.random.key(seed))
+    labels = np.asarray(fit.predict(x))
+    assert len(fit.weights) == 3 and np.mean(labels[:1800] == -1) < 0.02 and np.mean(labels[1800:] == -1) > 0.8
+    assert adjusted_rand_score(np.arange(1800) // 600, labels[:1800]) > 0.9
+
+
+def test_many_dimensions():
+    data = datasets.spherical_mixture(KEY, ROWS, 300, 4, 12, junk=0.1)
+    assert_matches(jaxld.learn_mixture(data.x, ALPHA, key=KEY), data, tolerance=0.2)
+
+
+@pytest.mark.parametrize(("sigma", "sigmas"), [(1.0, 1.0), (None, 1.0), (None, [0.03, 0.3, 3, 30])])
+def test_each_mean_is_close_to_the_subspace_in_its_own_sigma(sigma, sigmas):
+    data = datasets.spherical_mixture(KEY, ROWS, 300, 4, 12, sigmas=sigmas, junk=0.1)
+    subspace, means = reduce_dimension(data.x, ALPHA, sigma=sigma, key=KEY), data.model.means
+    np.testing.assert_allclose(subspace.basis @ subspace.basis.T, np.eye(28), atol=1e-4)
+    distances = np.linalg.norm(subspace.lift(subspace.project(means)) - means, axis=1)
+    assert np.all(distances <= 2 * np.sqrt(300 / 450) * data.model.sigmas)  # twice the error of a class's own mean
+
+
+def test_degree_two_opens_a_piece_that_degree_one_cannot():
+    x = np.random.default_rng(0).standard_normal((2048, DIM), np.float32)
+    x[100:, 0] = 0.1 * x[100:, 0] - 8
+    x[100:, 1:] *= 2
+    sample = take_sample(read_rows(x, None, 0.045), 0.045, 1.0, 2048, KEY, padded=True)
+    whole = Pieces.empty(128, DIM).put(0, Pieces(sample.x.mean(0), sample.x.var(0).mean(), 1.0))
+    field = Field.of(sample.x, sample.weight, 0.045, KEY)
+    opened = [decode_pieces(sample, field, whole, None, degree, KEY) for degree in (1, 2)]
+    nearest = [np.linalg.norm(pieces.centre[: pieces.end] * sample.frame.unit, axis=1).min() for pieces in opened]
+    assert nearest[0] > 5 and nearest[1] < 1
+
+
+def test_progress(capsys):
+    jaxld.learn_mixture(mixture().x, ALPHA, key=KEY, progress=True)
+    assert "4/4" in capsys.readouterr().err
+
+
+def test_own_parameters_score_as_in_scikit_learn():
+    x = mixture().x
+    theirs = GaussianMixture(3, covariance_type="spherical", random_state=0).fit(x.astype(float))
+    ours = SphericalMixture(theirs.means_, np.sqrt(theirs.covariances_), 5 * theirs.weights_)
+    np.testing.assert_allclose(ours.log_prob(x), theirs.score_samples(x), rtol=1e-5)
+    np.testing.assert_allclose(ours.responsibilities(x), theirs.predict_proba(x), atol=1e-4)
+    np.testing.assert_array_equal(ours.predict(x), theirs.predict(x))
+    strange = np.float32([[np.nan] * DIM, [1e30] * DIM])
+    assert ours.predict(strange).tolist() == [-1, -1] and ours.log_prob(strange)[0] == -np.inf
+    assert np.isfinite(ours.responsibilities(strange)).all()
+
+
+def test_samples_follow_the_model():
+    rows = np.asarray(SphericalMixture([[0, 0], [100, 0]], [1, 3], [0.25, 0.75]).sample(KEY, 20_000))
+    far = rows[:, 0] > 50
+    np.testing.assert_allclose([far.mean(), rows[~far].std(), rows[far, 1].std()], [0.75, 1, 3], rtol=0.03)
+
+
+@pytest.mark.parametrize(("sigmas", "weights"), [([1, 2, 3], None), ([1, 0], None), (1, [1, -1])])
+def test_bad_parameters_are_refused(sigmas, weights):
+    with pytest.raises(ValueError, match="sigmas"):
+        SphericalMixture([[0, 0], [1, 1]], sigmas, weights)

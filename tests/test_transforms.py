@@ -1,0 +1,139 @@
+"""The estimators inside a caller's jit, vmap, scan and grad."""
+
+import functools
+import gc
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from common import ALPHA, DIM, KEY, ROWS, corrupted, gaps, mixture, own_means, radius_holds
+
+import jaxld
+from jaxld import Status, _stage
+
+CALLS = {
+    "list_decode": lambda x, **options: jaxld.list_decode(x, ALPHA, size=8, key=KEY, **options),
+    "learn_mixture": lambda x, **options: jaxld.learn_mixture(x, ALPHA, size=8, key=KEY, **options),
+    "robust_mean": lambda x, **options: jaxld.robust_mean(x, 0.45, key=KEY, **options),
+}
+
+
+def first_mean(result):
+    return result.mean if isinstance(result, jaxld.RobustMean) else result.means[0]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_vmap_inside_scan_inside_jit_with_traced_sigma_and_weights(name):
+    problems = [mixture(seed, junk=0.05) for seed in range(4)]
+    x, sigma = np.stack([p.x for p in problems]).reshape(2, 2, ROWS, DIM), np.float32([[1, 1], [1, -1]])
+    batched = jax.vmap(lambda x, sigma, weight: CALLS[name](x, sigma=sigma, sample_weight=weight))
+    results = jax.jit(lambda *inputs: jax.lax.map(lambda batch: batched(*batch), inputs))(
+        x, sigma, np.ones(x.shape[:3])
+    )
+    assert results.ok.tolist() == [[True, True], [True, False]] and results.status[1, 1] == Status.BAD_ARGUMENT
+    for i, problem in enumerate(problems[:3]):
+        result = jax.tree.map(lambda field, i=i: field[i // 2, i % 2], results)
+        assert np.linalg.norm(first_mean(result) - own_means(problem.x, problem.labels)[0]) < 0.1
+
+
+@pytest.mark.parametrize("attack", ["far_junk", "line"])
+def test_the_compiled_driver_gives_the_worklists_answer(attack):
+    x = corrupted(attack).x
+    natural, padded = (jaxld.list_decode(x, ALPHA, sigma=1.0, size=size, key=KEY) for size in (None, 20))
+    length = len(natural.valid)
+    assert padded.valid.tolist() == [True] * length + [False] * (20 - length)
+    np.testing.assert_allclose(padded.means[:length], natural.means, atol=1e-3)
+    np.testing.assert_allclose(padded.radii[:length], natural.radii, rtol=1e-3)
+    assert np.all(padded.means[length:] == padded.means[0]) and not padded.support[length:].any()
+
+
+def test_a_list_that_does_not_fit_is_not_ok_and_its_radii_still_hold():
+    data = mixture()
+    with pytest.warns(RuntimeWarning, match="Raise size"):
+        listed = jaxld.list_decode(data.x, ALPHA, sigma=1.0, size=1, key=KEY)
+    assert listed.status is Status.SIZE_TOO_SMALL and radius_holds(data.model.means, listed)
+    with pytest.warns(RuntimeWarning, match="Raise size"):
+        assert gaps(data.model.means[0], jaxld.learn_mixture(data.x, ALPHA, size=1, key=KEY)) < 0.3
+
+
+@pytest.mark.parametrize("estimator", [jaxld.list_decode, jaxld.learn_mixture])
+@pytest.mark.parametrize("transform", [jax.jit, jax.vmap])
+def test_a_missing_size_is_explained(estimator, transform):
+    with pytest.raises(ValueError, match="size="):
+        transform(lambda x: estimator(x, ALPHA, key=KEY))(np.ones((2, 50, 2), np.float32))
+
+
+def messy():
+    data = mixture(junk=0.05)
+    x, junk = data.x.copy(), data.labels < 0
+    x[np.flatnonzero(junk)[:3]] = np.float32([[np.nan], [np.inf], [1e30]])
+    real = np.flatnonzero(data.labels == 0)
+    x[real[:5]] = x[real[5]]
+    return x, junk, real
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_derivatives(name):
+    x, junk, real = messy()
+
+    def outputs(x):
+        result = CALLS[name](x)
+        if name == "learn_mixture":
+            return jnp.stack([result.means[0, 0], result.sigmas[0], result.log_prob(x[real[:50]]).mean()])
+        return jnp.stack([first_mean(result)[0], result.spreads[0] if name == "list_decode" else result.sigma])
+
+    jacobian = np.asarray(jax.jacrev(outputs)(x))
+    assert np.isfinite(jacobian).all() and not jacobian[:, junk].any()
+    np.testing.assert_allclose(jacobian[0].sum(0), np.eye(DIM)[0], atol=1e-4)
+    # Moving and stretching all the rows together leaves the selection as it is.
+    tangent = np.where(junk[:, None], 0, 0.5 * x + 1).astype(np.float32)
+    forward = jax.jvp(outputs, (x,), (tangent,))[1]
+    np.testing.assert_allclose(forward, np.sum(jacobian * tangent, axis=(1, 2)), rtol=1e-3, atol=1e-3)
+    difference = (outputs(x + 0.01 * tangent) - outputs(x - 0.01 * tangent)) / 0.02
+    np.testing.assert_allclose(forward, difference, rtol=0.02, atol=0.01)
+
+
+def test_a_leafs_own_mean_is_differentiated_as_an_average_even_without_size():
+    x, junk, _ = messy()
+    gradient = jax.grad(lambda x: jaxld.list_decode(x, ALPHA, sigma=1.0, polish=False, key=KEY).means[0, 0])(x)
+    mean = jaxld.list_decode(x, ALPHA, sigma=1.0, polish=False, key=KEY).means[0]
+    used = np.asarray(gradient[:, 0] > 0)
+    np.testing.assert_allclose(gradient[used, 0], 1 / used.sum(), rtol=1e-4)
+    np.testing.assert_allclose(x[used].mean(0), mean, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_programs_lower_for_accelerators_with_precision_pinned(name):
+    options = {} if name == "robust_mean" else {"degree": 2}
+    call = jax.jit(lambda x: first_mean(CALLS[name](x, **options)))
+    text = jax.export.export(call, platforms=["cuda", "tpu"])(
+        jax.ShapeDtypeStruct((ROWS, 40), jnp.float32)
+    ).mlir_module()
+    products = [line for line in re.findall(r"stablehlo\.dot_general.*", text) if "xf32>" in line]
+    assert products and all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+    assert "_callback" not in text and "xf64>" not in text
+
+
+def test_new_data_of_the_same_shape_compiles_nothing_large_and_settings_stay(caplog):
+    settings = dict(jax.config.values)
+    for estimator in (jaxld.list_decode, jaxld.learn_mixture):
+        estimator(mixture(0).x, ALPHA, key=KEY)
+        x = mixture(1, components=4, weights=None).x
+        caplog.clear()
+        with jax.log_compiles():
+            estimator(x, ALPHA, key=jax.random.key(1))
+        assert caplog.text.count("Compiling") <= 1
+    assert dict(jax.config.values) == settings
+
+
+def test_programs_are_released_when_too_many_shapes_come(monkeypatch):
+    monkeypatch.setattr(_stage, "_program", functools.lru_cache(4)(_stage._program.__wrapped__))
+    double, client = _stage.stage()(lambda x: 2 * x), jax.devices()[0].client
+    gc.collect()
+    before = len(client.live_executables())
+    for length in range(1, 21):
+        assert np.asarray(double(np.ones(length))).sum() == 2 * length
+    gc.collect()
+    assert len(client.live_executables()) - before <= 4
