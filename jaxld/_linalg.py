@@ -34,16 +34,20 @@ def normalise(x: Float[Array, "... dim"]) -> Float[Array, "... dim"]:
     return divide(x, root(squared_norm(x))[..., None])
 
 
-def squared_distances(centres: Float[Array, "k dim"], x: Float[Array, "rows dim"]) -> Float[Array, "k rows"]:
+def squared_distances(
+    centres: Float[Array, "k dim"], x: Float[Array, "rows dim"], *, among: bool = False
+) -> Float[Array, "k rows"]:
     """All squared distances, each to a small relative error however far the centres lie apart.
 
     One matrix product about the first centre does the work. It cancels badly for a row that is much nearer to its
-    centre than to the first, so such centres are redone by direct differences.
+    centre than to the first, so such centres are redone by direct differences. If the centres are
+    `among` the rows, each one's distance to itself is left rough.
     """
     offsets, y = centres - centres[0], x - centres[0]
     lengths = squared_norm(offsets)
     squares = lengths[:, None] + squared_norm(y) - 2 * dot(offsets, y.T)
-    unresolved = squares.min(1) < 8192 * jnp.finfo(x.dtype).eps * lengths
+    limit = 8192 * jnp.finfo(x.dtype).eps * lengths
+    unresolved = jnp.sum(squares < limit[:, None], axis=1, dtype=x.dtype) > 1 if among else squares.min(1) < limit
 
     def redo(state: tuple[Array, Array]) -> tuple[Array, Array]:
         squares, unresolved = state
@@ -81,15 +85,19 @@ def lanczos(
     return values, normalise(dot(mixes, basis))
 
 
-def principal_axes(y: Float[Array, "rows dim"], count: int, key: PRNGKeyArray) -> Float[Array, "k dim"]:
-    """Orthonormal rows close to the top `count` eigenvectors of `y.T @ y`, by subspace iteration where that is large."""
+def principal_axes(
+    y: Float[Array, "rows dim"], count: int, key: PRNGKeyArray, mean: Float[Array, " dim"]
+) -> Float[Array, "k dim"]:
+    """As rows, about the top `count` eigenvectors of y.T y - mean mean.T; by subspace iteration if that is large."""
     dim = y.shape[1]
     if dim <= max(256, 2 * count):
-        return top_eigenpairs(dot(y.T, y), count)[1]
+        return top_eigenpairs(dot(y.T, y) - mean[:, None] * mean, count)[1]
+
+    def apply(axes: Array) -> Array:
+        return dot(dot(axes, y.T), y) - dot(axes, mean)[:, None] * mean
 
     def sharpen(_: Array, axes: Array) -> Array:
-        return jnp.linalg.qr(normalise(dot(dot(axes, y.T), y)).T)[0].T
+        return jnp.linalg.qr(normalise(apply(axes)).T)[0].T
 
     axes = jax.lax.fori_loop(0, 5, sharpen, jax.random.normal(key, (count, dim)))
-    inside = dot(axes, y.T)
-    return dot(top_eigenpairs(dot(inside, inside.T), count)[1], axes)
+    return dot(top_eigenpairs(dot(apply(axes), axes.T), count)[1], axes)

@@ -93,7 +93,8 @@ def _numeric(name: str, value: Any) -> np.ndarray:
 def _floats(array: Any) -> Array:
     """In JAX's default precision. Values beyond its range become infinite, and so junk."""
     with np.errstate(over="ignore"):
-        return jnp.asarray(array.astype(jnp.result_type(float), copy=False))
+        array = array.astype(jnp.result_type(float), copy=False)
+    return array if isinstance(array, jax.Array) else jax.device_put(array)
 
 
 def _join(leaves: list[Any]) -> Float[Array, "rows dim"]:

@@ -31,7 +31,7 @@ class Frame(eqx.Module):
     def clean(self, x: Array, weight: Array | None) -> tuple[Float[Array, "rows dim"], Float[Array, " rows"]]:
         """Rows in working units and their shares of the total weight. Unusable rows are zero in both."""
         share = (jnp.ones(len(x)) if weight is None else weight) / self.total
-        usable = jnp.all(jnp.abs(x) / self.unit <= HUGE, axis=1) & (share > 0)
+        usable = (_magnitudes(x) / self.unit <= HUGE) & (share > 0)
         return jnp.where(usable[:, None], x, 0) / self.unit, jnp.where(usable, share, 0)
 
     def project(self, x: Array) -> Array:
@@ -106,10 +106,16 @@ def take_sample(
     return Sample(x, jnp.pad(weight, (0, extra)), jnp.pad(index, (0, extra)), step, sigma, frame)
 
 
+def _magnitudes(x: Float[Array, "rows dim"]) -> Float[Array, " rows"]:
+    """Each row's largest absolute value, or infinity if it has a NaN. Plain reductions, so that `x` is not copied."""
+    x = jax.lax.stop_gradient(x)
+    return jnp.where(jnp.isnan(x.sum(1)), jnp.inf, jnp.maximum(x.max(1), -x.min(1)))
+
+
 def _unit(x: Float[Array, "rows dim"], weight: Float[Array, " rows"], share: ArrayLike) -> Float[Array, ""]:
     """About the median row's magnitude, unless that would make a group of weight `share` underflow."""
-    magnitude = jnp.abs(x).max(1)
-    weight = jnp.where(jnp.all(jnp.isfinite(x), axis=1) & (magnitude > 0), weight, 0)
+    magnitude = _magnitudes(x)
+    weight = jnp.where(jnp.isfinite(magnitude) & (magnitude > 0), weight, 0)
     small, middle = (quantile(magnitude, weight, part * weight.sum()) for part in (share / 2, 0.5))
     unit = jnp.clip(jnp.minimum(middle, 1e6 * small), 2.0**-100, 2.0**100)
     return jnp.where(weight.any(), jnp.ldexp(1.0, jnp.frexp(unit)[1]), 1)
@@ -124,7 +130,8 @@ def fold_rows(update: Callable[[Carry, Array, Array], Carry], start: Carry, rows
     lanes = math.gcd(count, jax.device_count())
     length = count // lanes
     blocks = -(-length // max(2**19 // dim, 1024))
-    size = -(-length // blocks)
+    size = min(-(-length // (1024 * blocks)) * 1024, length)
+    blocks = -(-length // size)
 
     def step(carry: Carry, first: Array) -> tuple[Carry, None]:
         begin = jnp.minimum(first, length - size)  # the last block overlaps the one before it

@@ -18,10 +18,12 @@ _STEP = 1.4  # sigma is an upper bound, so one guess serves every spread up to t
 def neighbour_distances(
     probes: Float[Array, "probes dim"], x: Float[Array, "rows dim"], weight: Float[Array, " rows"], mass: Array
 ) -> Float[Array, " probes"]:
-    """The radius of the ball about each probe that holds weight `mass`."""
+    """The radius of the ball about each probe, itself one of the rows, that holds weight `mass`."""
 
     def for_block(block: Array) -> Array:
-        return jax.vmap(lambda squares: quantile(jnp.maximum(squares, 0), weight, mass))(squared_distances(block, x))
+        return jax.vmap(lambda squares: quantile(jnp.maximum(squares, 0), weight, mass))(
+            squared_distances(block, x, among=True)
+        )
 
     blocks = math.ceil(len(probes) / 32)
     padded = jnp.resize(probes, (blocks, 32, x.shape[1]))

@@ -8,6 +8,7 @@ from jaxld._linalg import divide, root, squared_norm
 from jaxld._result import Status, first_problem
 from jaxld._rows import Rows
 from jaxld._sample import Sample, with_derivative_of_average
+from jaxld._sharding import replicate
 from jaxld._stage import stage
 from jaxld.decode.candidates import Candidates
 from jaxld.decode.drivers import Forest
@@ -60,7 +61,7 @@ def assemble(
         Status.SIZE_TOO_SMALL: everything.valid.sum() > length,
         Status.OUT_OF_STEPS: ~forest.complete,
     }
-    return Candidates(
+    result = Candidates(
         means=rows.layout.restore(entries.means * frame.unit),
         radii=jnp.where(entries.valid, radii, radii[0]) * frame.unit,
         sigmas=entries.sigmas * frame.unit,
@@ -70,6 +71,7 @@ def assemble(
         thresholds=jnp.maximum(entries.thresholds, 2 * rounding) * frame.unit,
         code=first_problem(problems),
     )
+    return replicate(result, rows.x)
 
 
 def _leaf_entries(rows: Rows, sample: Sample, forest: Forest, unexplained: Float[Array, " rows"]) -> Entries:

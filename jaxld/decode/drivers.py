@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
+from jaxld._sharding import replicate
 from jaxld._stage import stage
 from jaxld.decode.naive import Roots
 from jaxld.decode.tree import Tree
@@ -97,13 +98,14 @@ class _Task(NamedTuple):
 
 @jax.jit(static_argnames="dim")
 def _root(roots: Roots, i: int, tails: Tails, dim: int) -> Node:
-    return roots.node(i, tails, dim)
+    return replicate(roots.node(i, tails, dim), roots.islands)
 
 
 @jax.jit(static_argnames="size")
 def _gather(x: Array, weight: Array, node: Node, size: int) -> tuple[Node, Array, Array, Array]:
     index = jnp.nonzero(node.keep, size=size)[0]
-    return dataclasses.replace(node, keep=jnp.arange(size) < node.keep.sum()), x[index], weight[index], index
+    node = dataclasses.replace(node, keep=jnp.arange(size) < node.keep.sum())
+    return replicate((node, x[index], weight[index], index), x)
 
 
 def _shrunk(task: _Task) -> _Task:

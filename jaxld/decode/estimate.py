@@ -87,7 +87,7 @@ def list_decode(
 
     pieces = Pieces.empty(field.slots, span)
     if polish or sigma is None:
-        pieces = search(field, pieces, keys[2])
+        pieces = shed_junk(field, search(field, pieces, keys[2]), sample.frame.dim, keys[5])
     sigmas = explain(pieces, keys[2])[3] if sample.sigma is None else sample.sigma[None]
 
     capacity = min(bucket(4 / alpha + 16), 1024) * (2 if sigma is None else 1)
@@ -101,10 +101,7 @@ def list_decode(
     else:
         forest = run_compiled(*problem, degree=degree, capacity=capacity)
 
-    found = None
-    if polish:
-        pieces = settle(field, seed_from_leaves(pieces, forest, alpha))
-        found = explain(shed_junk(field, pieces, sample.frame.dim, keys[5]), keys[6])[:3]
+    found = explain(seed_from_leaves(pieces, forest, alpha), keys[6])[:3] if polish else None
     length = size or bucket(4 / alpha + 8)
     result = assemble(rows, sample, forest, found, sigmas, model, alpha, length)
     if size is None:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxld._linalg import divide, dot, squared_distances, squared_norm
+from jaxld._sharding import cache_rows
 
 BLOCK = 32
 HEAVY = 0.7  # a group of weight alpha is expected to show at least this share of it
@@ -117,18 +118,28 @@ def _log_density(block: Pieces, x: Array, shape: Shape) -> tuple[Array, Array]:
     return jnp.where(within, density, -jnp.inf), jnp.where(within, scaled, 0)
 
 
+def _over_block(combine: Callable[[Array, Array], Array], values: Array) -> Array:
+    """Reduce over a block's slots by halving, which on CPU is ten times faster than a reduction over the first axis."""
+    while len(values) > 1:
+        values = combine(*jnp.split(values, 2))
+    return values[0]
+
+
 def assign(
     pieces: Pieces, x: Float[Array, "rows dim"], shape: Callable[[int], Shape] = Shape.usual
 ) -> Int[Array, " rows"]:
     """The slot that explains each row best, or `pieces.slots` if no piece reaches it."""
 
-    def update(best: tuple[Array, Array], slots: Array, block: Pieces) -> tuple[Array, Array]:
-        density, _ = _log_density(block, x, shape(pieces.dim))
-        top = density.max(0)
-        slot = jnp.where(density == top, slots[:, None], pieces.slots).min(0)
-        return jnp.maximum(top, best[0]), jnp.where(top > best[0], slot, best[1])
+    def for_rows(x: Array) -> Array:
+        def update(best: tuple[Array, Array], slots: Array, block: Pieces) -> tuple[Array, Array]:
+            density, _ = _log_density(block, x, shape(pieces.dim))
+            top = _over_block(jnp.maximum, density)
+            slot = _over_block(jnp.minimum, jnp.where(density >= top, slots[:, None], slots[-1]))
+            return jnp.maximum(top, best[0]), jnp.where(top > best[0], slot, best[1])
 
-    return fold_blocks(update, (jnp.full(len(x), -jnp.inf), jnp.full(len(x), pieces.slots)), pieces)[1]
+        return fold_blocks(update, (jnp.full(len(x), -jnp.inf), jnp.full(len(x), pieces.slots)), pieces)[1]
+
+    return jax.lax.map(for_rows, x.reshape(-1, cache_rows(x), pieces.dim)).ravel()
 
 
 def row_mass(weight: Float[Array, " rows"]) -> Float[Array, ""]:
@@ -143,30 +154,38 @@ def refit(
     shape: Callable[[int], Shape] = Shape.usual,
 ) -> Pieces:
     """One EM step. A piece with under two and a half rows is freed."""
-    dim, typical = pieces.dim, row_mass(weight)
+    dim, form, typical = pieces.dim, shape(pieces.dim), row_mass(weight)
 
-    def add(total: tuple[Array, Array], _: Array, block: Pieces) -> tuple[Array, Array]:
-        density, _ = _log_density(block, x, shape(pieces.dim))
-        top = jnp.maximum(total[0], density.max(0))
-        return top, total[1] * jnp.exp(total[0] - top) + jnp.exp(density - top).sum(0)
+    def add_rows(sums: tuple[Array, Array], rows: tuple[Array, Array]) -> tuple[tuple[Array, Array], None]:
+        x, weight = rows
 
-    top, total = fold_blocks(add, (jnp.full(len(x), -1e30), jnp.zeros(len(x))), pieces)
-    share = divide(weight, total)
+        def normalise(total: tuple[Array, Array], _: Array, block: Pieces) -> tuple[Array, Array]:
+            density, _ = _log_density(block, x, form)
+            top = jnp.maximum(total[0], _over_block(jnp.maximum, density))
+            return top, total[1] * jnp.exp(total[0] - top) + _over_block(jnp.add, jnp.exp(density - top))
 
-    def update(new: Pieces, slots: Array, block: Pieces) -> Pieces:
-        density, scaled = _log_density(block, x, shape(pieces.dim))
-        owned = jnp.exp(density - top) * share
-        pull = owned * (shape(dim).freedom + dim) / (shape(dim).freedom + scaled)
-        mass, pulled, pivot = owned.sum(1), pull.sum(1), block.centre[0]
-        offset = block.centre - pivot
-        move = divide(dot(pull, x - pivot), pulled[:, None]) - offset
-        variance = (divide(jnp.sum(pull * scaled, axis=1), pulled) * block.variance - squared_norm(move)) / dim
-        variance = jnp.maximum(variance, (8 * jnp.finfo(x.dtype).eps) ** 2 * squared_norm(offset) / dim)
-        live = mass > 2.5 * typical
-        unbiased = jnp.where(live, variance * divide(mass, mass - typical), 1)
-        return new.put(slots, Pieces.of(jnp.where(live, mass, 0), block.centre + move, unbiased))
+        top, total = fold_blocks(normalise, (jnp.full(len(x), -1e30), jnp.zeros(len(x))), pieces)
+        share = divide(weight, total)
 
-    return fold_blocks(update, pieces, pieces)
+        def add(sums: tuple[Array, Array], slots: Array, block: Pieces) -> tuple[Array, Array]:
+            density, scaled = _log_density(block, x, form)
+            owned = jnp.exp(density - top) * share
+            pull = owned * (form.freedom + dim) / (form.freedom + scaled)
+            totals = jnp.stack([owned.sum(1), pull.sum(1), jnp.sum(pull * scaled, axis=1)], axis=1)
+            return sums[0].at[slots].add(totals), sums[1].at[slots].add(dot(pull, x - block.centre[0]))
+
+        return fold_blocks(add, sums, pieces), None
+
+    rows = x.reshape(-1, cache_rows(x), dim), weight.reshape(-1, cache_rows(x))
+    totals, first = jax.lax.scan(add_rows, (jnp.zeros((pieces.slots, 3)), jnp.zeros_like(pieces.centre)), rows)[0]
+    mass, pulled, scatter = totals.T
+    offset = pieces.centre - jnp.repeat(pieces.centre[::BLOCK], BLOCK, axis=0)
+    live = mass > 2.5 * typical
+    move = jnp.where(live[:, None], divide(first, pulled[:, None]) - offset, 0)
+    variance = (divide(scatter, pulled) * pieces.variance - squared_norm(move)) / dim
+    variance = jnp.maximum(variance, (8 * jnp.finfo(x.dtype).eps) ** 2 * squared_norm(offset) / dim)
+    unbiased = jnp.where(live, variance * divide(mass, mass - typical), 1)
+    return Pieces.of(jnp.where(live, mass, 0), pieces.centre + move, unbiased)
 
 
 def union(a: Pieces, b: Pieces) -> Pieces:

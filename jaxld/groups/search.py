@@ -9,7 +9,7 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxld._linalg import divide, squared_distances, squared_norm
 from jaxld._sample import choose, draw
@@ -36,20 +36,14 @@ class Field(eqx.Module):
     @classmethod
     def of(cls, x: Array, weight: Array, share: float, key: PRNGKeyArray, least_slots: int = 0) -> "Field":
         slots = bucket(max(min(6 / share, len(x)), least_slots, 4 * BLOCK))
-        batch_size = min(len(x), max(2048, bucket(50 / share)))
-        x, repeats, traced_share = _look_for_ties(x, weight, share, key)
-        return cls(x, weight, traced_share, repeats, slots, batch_size)
+        batch_size = min(len(x), max(2048, bucket(50 / share, 2)))
+        x = untie(x, weight, key) if x.shape[1] <= 8 else x  # in many dimensions rows rarely tie
+        return cls(x, weight, jnp.asarray(share, float), copies(x, weight), slots, batch_size)
 
     def batch(self, key: PRNGKeyArray) -> tuple[Float[Array, "batch dim"], Float[Array, " batch"]]:
         """Fresh rows for each step keep a piece from fitting its own rows' noise."""
         index, weight, _ = draw(self.weight, self.batch_size, key)
         return self.x[index], weight
-
-
-@stage()
-def _look_for_ties(x: Array, weight: Array, share: ArrayLike, key: PRNGKeyArray) -> tuple[Array, Array, Array]:
-    x = untie(x, weight, key)
-    return x, copies(x, weight), share * jnp.ones(())
 
 
 class _Search(NamedTuple):
@@ -65,7 +59,7 @@ def search(field: Field, start: Pieces, key: PRNGKeyArray) -> Pieces:
 
     def one_round(state: _Search) -> _Search:
         keys = jax.random.split(jax.random.fold_in(key, state.rounds), 3)
-        pieces = _add_seeds(field, state.pieces, keys[0])
+        pieces = _add_seeds(field, state.pieces, state.calm > 0, keys[0])
 
         def fit_and_merge(phase: Array, pieces: Pieces) -> Pieces:
             def step(i: Array, pieces: Pieces) -> Pieces:
@@ -102,7 +96,7 @@ def _is_cheap(field: Field, pieces: Pieces) -> Array:
     return (pieces.dim <= 8) & (pieces.end * field.batch_size < 4e6)
 
 
-def _add_seeds(field: Field, pieces: Pieces, key: PRNGKeyArray) -> Pieces:
+def _add_seeds(field: Field, pieces: Pieces, calm: Array, key: PRNGKeyArray) -> Pieces:
     """New pieces on the neighbourhoods of random rows: half among all rows, half among the poorly explained."""
     batch_key, key = jax.random.split(key)
     x, weight = field.batch(batch_key)
@@ -118,7 +112,9 @@ def _add_seeds(field: Field, pieces: Pieces, key: PRNGKeyArray) -> Pieces:
     def add(i: Array, pieces: Pieces) -> Pieces:
         row_key, size_key = jax.random.split(jax.random.fold_in(key, i))
         seeds = x[jax.vmap(lambda odds: choose(odds, BLOCK // 2, row_key))(odds).ravel()]
-        nearness, nearest = jax.lax.top_k(jnp.where(pools > 0, -squared_distances(seeds, x), -jnp.inf), NEIGHBOURS)
+        nearness, nearest = jax.lax.top_k(
+            jnp.where(pools > 0, -squared_distances(seeds, x, among=True), -jnp.inf), NEIGHBOURS
+        )
         # Small neighbourhoods find tight crumbs of junk, and large ones see through the noise of many dimensions.
         most = jnp.minimum(NEIGHBOURS, 0.8 * field.share / row_mass(weight))
         size = jnp.maximum(most * 6.0 ** -jax.random.uniform(size_key, (BLOCK, 1)), jnp.clip(most, 3, 5))
@@ -128,8 +124,8 @@ def _add_seeds(field: Field, pieces: Pieces, key: PRNGKeyArray) -> Pieces:
         variance = divide(jnp.sum(jnp.where(used, offsets - shift[:, None], 0) ** 2, axis=(1, 2)), (count - 1) * dim)
         return pieces.extended(Pieces.of(jnp.where(count >= 3, field.share, 0), seeds + shift, variance))
 
-    # Double the pieces each round; where rows are few, seed enough to hit any group at once.
-    wanted = jnp.maximum(pieces.end, jnp.minimum(2 / field.share, 1e6 / len(x)))
+    # Double the pieces while that finds more; where rows are few, seed enough to hit any group at once.
+    wanted = jnp.maximum(pieces.end / jnp.where(calm, 4, 1), jnp.minimum(2 / field.share, 1e6 / len(x)))
     blocks = jnp.clip(jnp.round(wanted / BLOCK).astype(int), 1, pieces.slots // BLOCK)
     return jax.lax.fori_loop(0, blocks, add, pieces)
 

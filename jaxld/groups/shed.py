@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from jaxld._linalg import divide, dot, squared_norm
 from jaxld._stage import stage
-from jaxld._stats import moments
+from jaxld._stats import average
 from jaxld.groups.members import Members
 from jaxld.groups.pieces import HEAVY, Pieces, assign
 from jaxld.groups.search import Field
@@ -20,8 +21,10 @@ def rows_per_piece(dim: int, available: int) -> int:
 
 def piece_on(x: Float[Array, "rows dim"], weight: Float[Array, " rows"], keep: Bool[Array, " rows"]) -> Pieces:
     """One slot with the moments of the rows to `keep`; free if they are too few."""
-    mass, centre, variance = moments(x, jnp.where(keep, weight, 0), jnp.zeros(len(x), int), 1)
-    return Pieces.of(jnp.where(jnp.sum(keep & (weight > 0)) >= 3, mass, 0), centre, variance)
+    weight = jnp.where(keep, weight, 0)
+    centre = average(x, weight)
+    variance = divide(dot(weight, squared_norm(x - centre)), weight.sum() * x.shape[1])
+    return Pieces.of(jnp.where(jnp.sum(weight > 0) >= 3, weight.sum(), 0), centre, variance)[None]
 
 
 @stage("dim")
@@ -35,8 +38,11 @@ def shed_junk(field: Field, pieces: Pieces, dim: int, key: PRNGKeyArray) -> Piec
     def check(slot: Array, checked: Pieces) -> Pieces:
         index, weight = members.take(slot, rows_per_piece(pieces.dim, len(field.x)))
         x = jnp.where(weight[:, None] > 0, field.x[index], pieces.centre[slot])
-        kept = spectral_filter(x, weight, JUNK * weight.sum(), None, dim, jax.random.fold_in(key, slot)).weight > 0
-        parts = jax.vmap(lambda keep: piece_on(x, weight, keep)[0])(jnp.stack([kept, ~kept]))
-        return checked.put(jnp.where(parts.mass.all(), slot, pieces.slots), parts[0]).extended(parts[1:])
+        kept = spectral_filter(x, weight, JUNK * weight.sum(), None, dim, jax.random.fold_in(key, slot), 8).weight > 0
 
-    return jax.lax.fori_loop(0, jnp.sum(pieces.mass >= HEAVY * field.share), check, pieces)
+        def part(checked: Pieces) -> Pieces:
+            return checked.put(slot, piece_on(x, weight, kept)[0]).extended(piece_on(x, weight, ~kept))
+
+        return jax.lax.cond(jnp.sum(~kept & (weight > 0)) >= 3, part, lambda same: same, checked)
+
+    return jax.lax.fori_loop(0, jnp.sum(pieces.mass >= HEAVY * field.share), check, pieces).packed()

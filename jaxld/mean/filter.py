@@ -11,7 +11,6 @@ from jaxld._linalg import divide, dot, principal_axes, root, squared_norm
 from jaxld._sample import choose
 from jaxld._stats import effective_count, population_spread, quantile
 
-AXES = 32  # directions treated in one round
 MAX_ROUNDS = 24
 BINS = 128
 
@@ -31,41 +30,49 @@ def spectral_filter(
     sigma: Float[Array, ""] | None,
     dim: int,
     key: PRNGKeyArray,
+    directions: int = 32,
 ) -> Filtered:
     """Remove rows, of weight `budget` at most, until no direction spreads more than a Gaussian sample would.
 
     `dim` is the dimension that the rows came from. Without `sigma`, the rows' robust spread stands in for it.
+    One round treats up to `directions` bad directions together.
     """
     least = weight.sum() - budget
 
     def one_round(state: Filtered) -> Filtered:
-        y = x - state.centre
         # Very far rows would swamp the covariance in float32; eight median distances is beyond any Gaussian's reach.
-        squares = squared_norm(y)
+        squares = squared_norm(x - state.centre)
         reach = jnp.maximum(64 * quantile(squares, state.weight, 0.5 * state.weight.sum()), _floor(sigma, dim))
         near = jnp.where(squares <= reach, state.weight, 0)
         near = jnp.where(near.sum() >= least, near, state.weight)
         shares = divide(near, near.sum())
-        shift = dot(shares, y)
-        scaled = (y - shift) * jnp.sqrt(shares)[:, None]
-        axes = principal_axes(scaled, AXES, jax.random.fold_in(key, state.rounds))
-        along = jnp.where(near > 0, dot(axes, y.T) - dot(axes, shift)[:, None], 0)
+        scaled = (x - state.centre) * jnp.sqrt(shares)[:, None]
+        shift = dot(jnp.sqrt(shares), scaled)
+        axes = principal_axes(scaled, directions, jax.random.fold_in(key, state.rounds), shift)
+        along = jnp.where(near > 0, divide(dot(axes, scaled.T), jnp.sqrt(shares)) - dot(axes, shift)[:, None], 0)
         variances = dot(along**2, shares)
 
         count = jnp.maximum(effective_count(near), 1)
+        edge = 1 + (dim**0.5 + 3) / jnp.sqrt(count)  # of the spectrum of so many Gaussian rows
         if sigma is None:
-            widest = _trimmed_variances(along, shares).max()
+            bulk = dot(shares, squares) / dim - squared_norm(shift) / dim
+            is_round = variances.max() <= bulk * edge**2
+            widest = jax.lax.cond(is_round, variances.max, lambda: _trimmed_variances(along, shares).max())
             spread = root(widest) * (1 + 3 / jnp.sqrt(count))
-            estimate = population_spread(widest, jnp.sum(scaled**2) / dim, dim / count)
-        else:  # the finite-sample spectral edge
-            spread, estimate = sigma * (1 + (dim**0.5 + 3) / jnp.sqrt(count)), sigma
+            estimate = population_spread(widest, bulk, dim / count)
+        else:
+            spread, estimate = sigma * edge, sigma
         bad = variances > spread**2
-        keep = _inside_threshold(jnp.where(bad[:, None], along, 0), bad.sum(), spread, shares, least / near.sum())
+
+        def cut() -> Array:
+            return _inside_threshold(jnp.where(bad[:, None], along, 0), bad.sum(), spread, shares, least / near.sum())
+
+        keep = jax.lax.cond(bad.any(), cut, lambda: near > 0)
         kept = jnp.where(keep, near, 0)
         removed = jnp.any((kept == 0) & (state.weight > 0))
         return Filtered(kept, state.centre + shift, estimate, removed, state.rounds + 1)
 
-    centre = jnp.median(x[choose(weight, 127, key)], axis=0)
+    centre = jnp.median(x[choose(weight, 31, key)], axis=0)
     start = Filtered(weight, centre, jnp.zeros(()), jnp.asarray(True), jnp.zeros((), int))
     return jax.lax.while_loop(lambda state: state.cutting & (state.rounds < MAX_ROUNDS), one_round, start)
 
@@ -99,19 +106,22 @@ def _inside_threshold(
 ) -> Bool[Array, " rows"]:
     """Cut on the distance within the bad subspace, where the tail most exceeds twice that of a Gaussian."""
 
+    def squares_from(centre: Array) -> Array:
+        return dot(jnp.ones(len(along)), (along - centre[:, None]) ** 2)
+
     def recentre(_: Array, centre: Array) -> Array:
-        squares = jnp.sum((along - centre[:, None]) ** 2, axis=0)
+        squares = squares_from(centre)
         nearer = jnp.where(squares <= quantile(squares, shares, 0.5), shares, 0)
         return divide(dot(along, nearer), nearer.sum())
 
-    centre = jax.lax.fori_loop(0, jnp.where(rank > 0, 4, 0), recentre, jnp.zeros(len(along)))
+    centre = jax.lax.fori_loop(0, 4, recentre, jnp.zeros(len(along)))
     degrees = jnp.maximum(rank, 1)
     width = (jnp.sqrt(degrees) + 8) / BINS
-    distance = jnp.sqrt(jnp.sum((along - centre[:, None]) ** 2, axis=0)) / jnp.maximum(spread, 1e-18)
+    distance = jnp.sqrt(squares_from(centre)) / jnp.maximum(spread, 1e-18)
     bins = jnp.minimum(distance / width, BINS - 1).astype(jnp.int32)
     tail = jax.lax.cumsum(jnp.bincount(bins, shares, length=BINS), reverse=True)
     # Wilson and Hilferty's approximation of the chi-square tail.
     skew = 2 / (9 * degrees)
     gaussian = norm.sf((((width * jnp.arange(BINS)) ** 2 / degrees) ** (1 / 3) - 1 + skew) / jnp.sqrt(skew))
     excess = jnp.where(1 - tail >= least, tail - 2 * gaussian, 0)
-    return (bins < jnp.argmax(excess)) | (excess.max() <= 0) | (rank == 0)
+    return (bins < jnp.argmax(excess)) | (excess.max() <= 0)

@@ -64,7 +64,7 @@ def choose_components(
             return converge(_split_longest(spheres, field.x, weight, key), 6).packed()
 
         spheres = jax.lax.fori_loop(spheres.end, jnp.where(spheres.end > 0, count, 0), split_one, spheres)
-    steps = jnp.clip(2e7 / (len(field.x) * jnp.maximum(spheres.end, 32)), 2, 12).astype(int)
+    steps = jnp.clip(1.5e8 / (len(field.x) * (16.0 + spheres.dim) * jnp.maximum(spheres.end, 32)), 2, 12).astype(int)
     return Components(converge(spheres, steps), pieces, jnp.where(real, thresholds, -1))
 
 

@@ -13,7 +13,7 @@ from jaxld._linalg import root
 from jaxld._result import Status, first_problem, heaviest_first, shorten, warn_unless_ok
 from jaxld._rows import Rows, read_rows
 from jaxld._sample import Sample, sample_size, take_sample
-from jaxld._sharding import with_automatic_axes
+from jaxld._sharding import replicate, with_automatic_axes
 from jaxld._stage import bucket, stage
 from jaxld.groups.finish import finish, outer_distances, within
 from jaxld.groups.pieces import HEAVY, Pieces
@@ -85,11 +85,11 @@ def learn_mixture(
         if reduces:
             subspace = find_subspace(sample, share, keys[2])
             reduced, basis = field_of(subspace.project(sample.x)), subspace.basis
-            pieces = lift_pieces(reduced, search(reduced, pieces, keys[3]), field.x)
+            pieces = lift_pieces(reduced, search(reduced, pieces, keys[3]), field.x, keys[2])
         else:
             pieces = search(field, pieces, keys[3])
-        pieces = settle(field, decode_pieces(sample, field, done(pieces), basis, degree, keys[4]))
-        pieces = done(settle(field, shed_junk(field, pieces, sample.frame.dim, keys[5])))
+        pieces = shed_junk(field, done(pieces), sample.frame.dim, keys[4])
+        pieces = done(settle(field, decode_pieces(sample, field, pieces, basis, degree, keys[5])))
 
         widest = math.inf if sample.sigma is None else 1.25 * sample.sigma * math.sqrt(sample.frame.dim / span)
         groups = join_across_ridges(field, pieces, widest)
@@ -117,7 +117,7 @@ def _assemble(rows: Rows, sample: Sample, components: Components, count: int | N
         Status.SIZE_TOO_SMALL: component.sum() > length,
         Status.WRONG_COUNT: count is not None and component.sum() != count,
     }
-    return SphericalMixture(
+    fit = SphericalMixture(
         rows.layout.restore(final.centre[order] * frame.unit),
         root(Pieces.of(final.mass, final.centre, final.variance).variance[order]) * frame.unit,
         mass,
@@ -126,3 +126,4 @@ def _assemble(rows: Rows, sample: Sample, components: Components, count: int | N
         outlier_fraction=jnp.maximum(1 - mass.sum(), 0),
         code=first_problem(problems),
     )
+    return replicate(fit, rows.x)

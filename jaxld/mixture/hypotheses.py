@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxld._linalg import dot
-from jaxld._sample import Sample
+from jaxld._sample import Sample, draw
 from jaxld._stage import stage
 from jaxld._stats import moments
 from jaxld.decode.drivers import run_compiled
@@ -20,10 +20,10 @@ LEAVES = 4  # from one piece
 
 
 @stage()
-def lift_pieces(reduced: Field, pieces: Pieces, x: Float[Array, "rows dim"]) -> Pieces:
+def lift_pieces(reduced: Field, pieces: Pieces, x: Float[Array, "rows dim"], key: PRNGKeyArray) -> Pieces:
     """Pieces in the full space, on the rows that they explain in the reduced one."""
-    label = assign(pieces, reduced.x)
-    return Pieces.of(*moments(x, reduced.weight, label, pieces.slots)).packed()
+    index, weight, _ = draw(reduced.weight, 3 * reduced.batch_size, key)
+    return Pieces.of(*moments(x[index], weight, assign(pieces, reduced.x[index]), pieces.slots)).packed()
 
 
 @stage("degree")

@@ -73,14 +73,13 @@ def find_subspace(sample: Sample, share: float, key: PRNGKeyArray) -> Subspace:
     rank = subspace_rank(share, dim)
     if rank == dim:
         return Subspace(jnp.zeros(dim), jnp.eye(dim))
-    index, weight, _ = draw(sample.weight, math.ceil(max(200, dim / 2) / share), keys[0])
+    index, weight, _ = draw(sample.weight, math.ceil(max(200, dim / 4) / share), keys[0])
     x = sample.x[index]
 
     # A probe's scale is its distance to the rows around it. A row takes after its nearest probe, unless that is far.
     probes = x[choose(weight, min(math.ceil(8 / share), 1024), keys[1])]
     radii = neighbour_distances(probes, x, weight, share / 2 * jnp.ones(()))
-    squares = squared_distances(probes, x)
-    nearest = jnp.argmin(jnp.where(squares > 0, squares, jnp.inf), axis=0)
+    nearest = jnp.argmin(squared_distances(probes, x, among=True), axis=0)
     scale = jnp.maximum(radii[nearest], root(squared_norm(x - probes[nearest])))
     if sample.sigma is not None:
         weight = jnp.where(scale <= 2 * sample.sigma * (math.sqrt(2 * sample.frame.dim) + 5), weight, 0)
@@ -95,7 +94,7 @@ def find_subspace(sample: Sample, share: float, key: PRNGKeyArray) -> Subspace:
     )
     mass, centres, _ = moments(x, jnp.where(weight > 0, pull, 0), label, CLASSES)
     offsets = x - centres[label]
-    axes = principal_axes(normalise(offsets) * jnp.sqrt(weight)[:, None], rank - CLASSES + 1, keys[2])
+    axes = principal_axes(normalise(offsets) * jnp.sqrt(weight)[:, None], rank - CLASSES + 1, keys[2], jnp.zeros(dim))
 
     # Through the tightest class's centre, since an error there counts most, and towards the others.
     origin = centres[jnp.argmax(mass > 0)]

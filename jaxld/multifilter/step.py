@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt8
 
 from jaxld._linalg import dot, normalise, squared_norm
+from jaxld._sharding import replicate
 from jaxld._stage import stage
 from jaxld.multifilter.basic import ball_multifilter, linear_multifilter
 from jaxld.multifilter.certificate import certificate
@@ -142,7 +143,7 @@ def main_subroutine(
         )
         return Node(cut.keep[c], node.sigma, cut.kept[c], node.depth + 1, node.trims + trimmed, *slab)
 
-    return Outcome(verdict, cut.stage, (child(0), child(1)), leaf)
+    return replicate(Outcome(verdict, cut.stage, (child(0), child(1)), leaf), x)  # every process reads it
 
 
 def _towards_outskirts(pilot: Float[Array, "pilot dim"], axes: Float[Array, "k dim"]) -> Float[Array, "2k dim"]:
