@@ -33,7 +33,7 @@ _MESSAGES = {
     Status.BAD_ARGUMENT: "sigma must be positive and finite, and sample_weight finite, not negative and not all zero.",
     Status.NO_GROUP: "No group of rows is both heavy and tight enough. Lower alpha or min_weight, or raise sigma.",
     Status.SIZE_TOO_SMALL: "The list does not fit, and its lightest entries were left out. Raise size.",
-    Status.OUT_OF_STEPS: "The search ran out of steps or room. Radii hold but are wide. Raise alpha or min_weight.",
+    Status.OUT_OF_STEPS: "The search ran out of steps or room. Radii hold but are wide. Raise alpha, or add rows.",
     Status.TOO_MUCH_JUNK: "The rows do not fit one Gaussian plus a share eps of junk. Raise eps or sigma.",
     Status.WRONG_COUNT: "The rows do not support so many components. Lower num_components.",
 }

@@ -74,7 +74,7 @@ def _discs(ax: Axes | None, x: Any, labels: np.ndarray, means: Any, radii: Any, 
         reach = np.where(np.isfinite(radii), radii, 0)[:, None]
         found = np.concatenate([points[labels >= 0], centres - reach, centres + reach])
         low, high = found.min(0), found.max(0)
-        margin = 0.15 * (high - low).max() or 1
+        margin = 0.3 * (high - low).max() or 1
         ax.set(xlim=(low[0] - margin, high[0] + margin), ylim=(low[1] - margin, high[1] + margin))
     ax.set(title=title, aspect="equal")
     return ax

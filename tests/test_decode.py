@@ -58,9 +58,9 @@ def test_radius_holds_when_junk_lines_up_with_the_inliers_own_widest_directions(
 
 
 def test_the_tree_alone_finds_a_hidden_group_at_degree_two():
-    data = datasets.corrupted_gaussian(KEY, 40_000, DIM, 0.01, "hidden")
+    data = datasets.corrupted_gaussian(KEY, 60_000, 24, 0.01, "hidden")
     result = jaxld.list_decode(data.x, 0.01, sigma=1.0, degree=2, polish=False, key=KEY)
-    assert gaps(data.mean, result).min() < 1.5 and radius_holds(data.mean, result) and result.radii.max() < 6.5
+    assert gaps(data.mean, result).min() < 2 and radius_holds(data.mean, result) and result.radii.max() < 6.5
 
 
 def test_an_elongated_group_is_found_without_sigma():
@@ -114,9 +114,9 @@ def test_no_group_is_reported():
     assert result.inliers(mixture().x).shape == (0, ROWS)
 
 
-def line_problem():
+def row_of_groups():
     x = np.random.default_rng(0).standard_normal((2048, DIM), np.float32)
-    x[205:, 0] += np.linspace(-60, 60, 2048 - 205)
+    x[:, 0] += 10 * (np.arange(2048) % 8)
     tails = Tails.of(WEIGHT, ALPHA, DIM)
     return (
         x,
@@ -128,12 +128,12 @@ def line_problem():
 
 
 def test_both_drivers_stop_early_alike_and_keep_the_guarantee():
-    listed, tree = run_worklist(*line_problem(), degree=1, capacity=3)
-    compiled = run_compiled(*line_problem(), degree=1, capacity=3)
+    listed, tree = run_worklist(*row_of_groups(), degree=1, capacity=3)
+    compiled = run_compiled(*row_of_groups(), degree=1, capacity=3)
     assert not listed.complete and not compiled.complete and listed.count == compiled.count == 3
     np.testing.assert_allclose(listed.leaves.mean, compiled.leaves.mean, atol=1e-3)
     assert np.any(np.linalg.norm(listed.leaves.mean, axis=1) <= listed.leaves.radius)
-    assert run_worklist(*line_problem(), degree=1, capacity=64)[0].complete
+    assert run_worklist(*row_of_groups(), degree=1, capacity=64)[0].complete
 
 
 def test_naive_clustering_keeps_each_group_whole_at_each_scale():

@@ -109,10 +109,10 @@ def test_multilinear_cuts_where_the_tensors_eigenvectors_do_not():
 
 
 def test_harmonic_cuts_on_values_where_no_direction_does():
-    """The junk has the inliers' norm, on the corners of a cube in an eighth of the coordinates."""
+    """The junk has the inliers' norm, on the corners of a cube in a quarter of the coordinates."""
     x = noise(dim=64)
-    x[16_000:] = np.sign(x[16_000:]) * np.sqrt(8) * (np.arange(64) < 8)
-    tensor = np.diag(np.where(np.arange(64) < 8, 7, -1)).astype(np.float32)
+    x[16_000:] = np.sign(x[16_000:]) * 2 * (np.arange(64) < 16)
+    tensor = np.diag(np.where(np.arange(64) < 16, 3, -1)).astype(np.float32)
     tensor /= np.linalg.norm(tensor)
     subset = subset_of(x, 16_000)
     radius = mf.certificate(subset, mf.spectral_check(subset, 1, KEY), 1)

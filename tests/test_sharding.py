@@ -13,7 +13,8 @@ from jaxld import datasets
 def fit(x, size=None):
     key = jax.random.key(0)
     listed = jaxld.list_decode(x, 0.25, sigma=1.0, size=size, key=key)
-    return listed.means[:2], jaxld.learn_mixture(x, 0.25, size=size, key=key).means[:2], jaxld.robust_mean(x, 0.4, key=key).mean
+    mixture = jaxld.learn_mixture(x, 0.25, size=size, key=key)
+    return listed.means[:2], mixture.means[:2], jaxld.robust_mean(x, 0.4, key=key).mean
 
 def report(results):
     print(json.dumps(np.vstack(results).tolist()))
@@ -45,7 +46,8 @@ print(json.dumps([text.count("f32[5000,6]"), re.findall(r"\\[(?:20000,6|6,20000|
 
 def test_two_processes_give_the_single_process_answer():
     code = """
-jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1], cluster_detection_method="deactivate")
+local = {"coordinator_bind_address": sys.argv[1], "cluster_detection_method": "deactivate"}
+jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), **local)
 x = np.split(rows()[0], 2)[jax.process_index()]
 mesh = jax.sharding.Mesh(jax.devices(), ("rows",))
 report(fit(jax.make_array_from_process_local_data(jax.NamedSharding(mesh, jax.P("rows")), x)))

@@ -8,7 +8,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from jaxld.sklearn import ListDecodableMean, RobustLocation, RobustSphericalMixture
 
 EXPECTED_FAILURES = {
-    "check_sample_weight_equivalence_on_dense_data": "Weights are relative: a repeated row is more evidence, a heavy one is not.",
+    "check_sample_weight_equivalence_on_dense_data": "A repeated row is more evidence; a heavy one is not.",
 }
 
 

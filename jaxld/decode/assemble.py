@@ -59,7 +59,8 @@ def assemble(
         Status.BAD_ARGUMENT: ~frame.sound,
         Status.NO_GROUP: forest.count == 0,
         Status.SIZE_TOO_SMALL: everything.valid.sum() > length,
-        Status.OUT_OF_STEPS: ~forest.complete,
+        Status.OUT_OF_STEPS: ~forest.complete
+        | jnp.any(entries.valid & (radii - rounding > entries.sigmas * tails.widest_radius())),
     }
     result = Candidates(
         means=rows.layout.restore(entries.means * frame.unit),

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import jax
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from jaxld import _arguments
 from jaxld._result import shorten, warn_unless_ok

@@ -11,7 +11,7 @@ from jaxld._stage import stage
 from jaxld._stats import widest_spread
 from jaxld.decode.drivers import Forest
 from jaxld.decode.reduction import Entries
-from jaxld.groups.finish import claim, finish, junk_thresholds, pool
+from jaxld.groups.finish import claim, finish, junk_thresholds, outer_distances, pool
 from jaxld.groups.pieces import HEAVY, Pieces, assign, worth_of_split
 from jaxld.groups.search import Field
 from jaxld.groups.valleys import Groups
@@ -63,12 +63,12 @@ def propose(
     thresholds = junk_thresholds(sample, pieces)
     single = finish(rows, sample.frame, pieces, lambda x: claim(pieces, thresholds, x))
     both = jax.tree.map(lambda *halves: jnp.concatenate(halves), pool(single, groups.owner), single)
-    offsets = root(squared_norm(pieces.centre - groups.whole.centre[groups.owner]))
-    reach = jnp.zeros(pieces.slots).at[groups.owner].max(jnp.where(pieces.mass > 0, thresholds + offsets, 0))
+    label, owner = claim(pieces, thresholds, sample.x), jnp.append(groups.owner, pieces.slots)
+    reach = outer_distances(groups.whole, sample.x, sample.weight, owner[label])[1]
     tight = jnp.isfinite(spread) if sample.sigma is None else spread <= 1.3 * sample.sigma
     valid = tight & (both.mass >= HEAVY * share)
     # The guesses were made from an earlier measurement of the same spreads, so allow for its noise.
     rung = jnp.minimum(jnp.sum(1.15 * guesses < spread[:, None], axis=1), jnp.isfinite(guesses).sum() - 1)
     entries = Entries(both.centre, guesses[rung], both.mass, valid, root(both.variance), jnp.append(reach, thresholds))
     explains = jnp.append(valid[groups.owner] | valid[pieces.slots :], False)
-    return entries, jnp.where(explains[assign(pieces, sample.x)], 0, sample.weight)
+    return entries, jnp.where(explains[label], 0, sample.weight)

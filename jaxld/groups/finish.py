@@ -24,14 +24,15 @@ def outer_distances(
 ) -> tuple[Float[Array, " slots"], Float[Array, " slots"]]:
     """For each piece's rows, a distance extrapolated from their bulk, and the one that holds 99% of them.
 
-    For a Gaussian the first lands five deviations out; skewed and elongated classes get the room that they use.
+    For a Gaussian both land five deviations out; skewed and elongated classes get the room that they use.
     """
     distance = root(squared_norm(x - pieces.centre[label]))
     mass = jax.ops.segment_sum(weight, label, pieces.slots)
     middle, high, most = jax.lax.map(
         lambda part: quantile(distance, weight, part * mass, label), jnp.array([0.5, 0.8, 0.99])
     )
-    return jnp.maximum(middle + 6 * (high - middle), jnp.sqrt(gate(pieces.dim) * pieces.variance)), most
+    gaussian = jnp.sqrt(gate(pieces.dim) * pieces.variance)
+    return jnp.maximum(middle + 6 * (high - middle), gaussian), jnp.maximum(most, gaussian)
 
 
 def claim(pieces: Pieces, thresholds: Float[Array, " slots"], x: Float[Array, "rows dim"]) -> Int[Array, " rows"]:

@@ -172,18 +172,19 @@ def refit(
             owned = jnp.exp(density - top) * share
             pull = owned * (form.freedom + dim) / (form.freedom + scaled)
             totals = jnp.stack([owned.sum(1), pull.sum(1), jnp.sum(pull * scaled, axis=1)], axis=1)
-            return sums[0].at[slots].add(totals), sums[1].at[slots].add(dot(pull, x - block.centre[0]))
+            return sums[0].at[slots].add(totals), sums[1].at[slots].add(dot(pull, x))
 
         return fold_blocks(add, sums, pieces), None
 
     rows = x.reshape(-1, cache_rows(x), dim), weight.reshape(-1, cache_rows(x))
     totals, first = jax.lax.scan(add_rows, (jnp.zeros((pieces.slots, 3)), jnp.zeros_like(pieces.centre)), rows)[0]
     mass, pulled, scatter = totals.T
-    offset = pieces.centre - jnp.repeat(pieces.centre[::BLOCK], BLOCK, axis=0)
     live = mass > 2.5 * typical
-    move = jnp.where(live[:, None], divide(first, pulled[:, None]) - offset, 0)
+    move = jnp.where(live[:, None], divide(first, pulled[:, None]) - pieces.centre, 0)
     variance = (divide(scatter, pulled) * pieces.variance - squared_norm(move)) / dim
-    variance = jnp.maximum(variance, (8 * jnp.finfo(x.dtype).eps) ** 2 * squared_norm(offset) / dim)
+    # Part of the move may be the sum's rounding, and a piece on identical rows must still reach them afterwards.
+    rounding = (1024 * jnp.finfo(x.dtype).eps) ** 2 * squared_norm(pieces.centre)
+    variance = jnp.maximum(variance, jnp.minimum(squared_norm(move), rounding) / dim)
     unbiased = jnp.where(live, variance * divide(mass, mass - typical), 1)
     return Pieces.of(jnp.where(live, mass, 0), pieces.centre + move, unbiased)
 

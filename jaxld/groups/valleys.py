@@ -114,7 +114,7 @@ def _has_valley(field: Field, members: Members, whole: Pieces, pair: Int[Array, 
 
 
 def _dips(place: Float[Array, " rows"], weight: Float[Array, " rows"], bar: Array) -> tuple[Array, Array]:
-    """Whether the density between places 0 and 1 dips by sqrt(`bar`) standard errors; and its least share of the lower peak."""
+    """Whether the density between 0 and 1 dips by sqrt(`bar`) standard errors; and its low over the lower peak."""
     bins = jnp.clip(jnp.floor((place + 0.25) / 1.5 * BINS) + 1, 0, BINS + 1).astype(jnp.int32)
     below = jnp.cumsum(jnp.zeros((2, BINS + 2)).at[:, bins].add(jnp.stack([weight, weight**2])), axis=1)
     widths = jnp.array([[3], [5], [7]])

@@ -72,7 +72,7 @@ def _estimate(rows: Rows, eps: ArrayLike, sigma: ArrayLike | None, key: PRNGKeyA
     if sigma is None:  # its derivative is that of the rows' overall spread, which it is a multiple of
         overall = root(dot(shares, squared_norm(x - mean)))
         spread *= jnp.where(overall > 0, divide(overall, jax.lax.stop_gradient(overall)), 1)
-    problems = {Status.BAD_ARGUMENT: ~frame.sound, Status.TOO_MUCH_JUNK: ~fits, Status.OUT_OF_STEPS: filtered.cutting}
+    problems = {Status.BAD_ARGUMENT: ~frame.sound, Status.TOO_MUCH_JUNK: ~fits | filtered.cutting}
     return RobustMean(
         mean=rows.layout.restore(mean * frame.unit),
         sigma=spread * frame.unit if sigma is None else sigma * jnp.ones(()),

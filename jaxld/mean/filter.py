@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from jaxld._linalg import divide, dot, principal_axes, root, squared_norm
 from jaxld._sample import choose
-from jaxld._stats import effective_count, population_spread, quantile
+from jaxld._stats import chi_square_bound, effective_count, population_spread, quantile
 
 MAX_ROUNDS = 24
 BINS = 128
@@ -56,7 +56,9 @@ def spectral_filter(
         edge = 1 + (dim**0.5 + 3) / jnp.sqrt(count)  # of the spectrum of so many Gaussian rows
         if sigma is None:
             bulk = dot(shares, squares) / dim - squared_norm(shift) / dim
-            is_round = variances.max() <= bulk * edge**2
+            # Rows that look like one round Gaussian, in their spectrum and in their lengths, need no trimming.
+            uneven = dot(shares, (divide(jnp.where(near > 0, squares, 0), dot(shares, squares)) - 1) ** 2)
+            is_round = (variances.max() <= bulk * edge**2) & (uneven <= 2.6 / dim)
             widest = jax.lax.cond(is_round, variances.max, lambda: _trimmed_variances(along, shares).max())
             spread = root(widest) * (1 + 3 / jnp.sqrt(count))
             estimate = population_spread(widest, bulk, dim / count)
@@ -89,7 +91,10 @@ def _trimmed_variances(along: Float[Array, "axes rows"], shares: Float[Array, " 
         offsets = along - state[0][:, None]
         # The first, narrower windows leave a large minority group behind.
         width = jnp.where(i < 3, 1.2, 2.5)
-        inside = jnp.where(offsets**2 <= width**2 * state[1][:, None], shares, 0)
+        scores = divide(offsets**2, state[1][:, None])
+        # Junk in many directions is moderate along each axis, and stands out only in all of them together.
+        near = dot(jnp.ones(len(along)), scores) <= chi_square_bound(len(along), 3.0)
+        inside = jnp.where(near & (offsets**2 <= width**2 * state[1][:, None]), shares, 0)
         inside = divide(inside, inside.sum(1, keepdims=True))
         shift = jnp.sum(inside * offsets, axis=1)
         variance = jnp.sum(inside * offsets**2, axis=1) - shift**2

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from jaxld import _arguments
 from jaxld._linalg import root

@@ -180,13 +180,17 @@ def _decide(
     lasts = (loss * peels <= 1.3 * spare) | (radii < 0.8 * radius) | ~splits[:, None, None] | (degree > 1)
     radii = jnp.where(lasts & (loss <= spare), radii + loss, jnp.inf)
     level = jnp.argmin(radii, axis=-1, keepdims=True)
-    shares, spreads, radii = (jnp.take_along_axis(a, level, axis=-1)[..., 0] for a in (shares, spreads, radii))
+    picked = (jnp.take_along_axis(a, level, axis=-1)[..., 0] for a in (shares, spreads, radii, first, last))
+    shares, spreads, radii, starts, ends = picked
 
-    shrinks = ~splits | (squared_norm(shares) <= 1)  # the multifilter condition
+    occupied = jnp.cumulative_sum(histogram > 0, dtype=int, include_initial=True)
+    drops = jnp.all(occupied[ends + 1] - occupied[starts] < occupied[-1], axis=1)
+    shrinks = drops & (~splits | (squared_norm(shares) <= 1))  # the multifilter condition
     narrows = (spreads.max(1) <= 0.9 * spread) | (shares.max(1) <= 0.85)
     gains = jnp.where(shrinks & narrows & (radii.max(1) < radius), 1 - radii.max(1) / radius, 0)
-    # A group that both children hold is searched twice and charged twice, so clean splits go first.
-    gains /= 1 + 30 * jnp.where(splits, jnp.maximum(shares.sum(1) - 1, 0), 0)
+    # A group that both children hold is searched twice and charged twice, so clean cuts go first.
+    shared = jnp.maximum(below[ends[:, 0] + 1] - below[starts[:, 1]], 0) / below[-1]
+    gains /= 1 + 10 * jnp.where(splits, divide(shared, shares.min(1)), 0)
     plan = jnp.argmax(gains)
 
     # Failing those, drop the rows that no inlier could be: a handful of them can own a higher-degree eigenvector.

@@ -17,7 +17,8 @@ class Tails(eqx.Module):
 
     Attributes:
         mass: a lower bound on their weight.
-        count: their effective number.
+        count: their effective number, which is at least `mass` over the largest weight.
+        rows: an upper bound on their actual number.
         surprise: minus the logarithm of the probability with which one bound may fail.
         dim: their dimension.
         heavy: whether only their covariance is bounded. Otherwise they are Gaussian.
@@ -25,6 +26,7 @@ class Tails(eqx.Module):
 
     mass: Float[Array, ""]
     count: Float[Array, ""]
+    rows: Float[Array, ""]
     surprise: Float[Array, ""]
     dim: int = eqx.field(static=True)
     heavy: bool = eqx.field(static=True, default=False)
@@ -44,7 +46,9 @@ class Tails(eqx.Module):
         surprise = jnp.log(EVENTS) - jnp.log(failure_probability)
         # Chernoff's bound for the draw, and an allowance for rounding in sums of weights.
         mass = jnp.maximum(share - jnp.sqrt(2 * surprise * share * step), 1e-3 * share) * (1 - 1e-3)
-        return cls(mass, jnp.maximum(mass / jnp.maximum(weight.max(), mass * 1e-9), 1), surprise, dim, heavy)
+        count = jnp.maximum(mass / jnp.maximum(weight.max(), mass * 1e-9), 1)
+        rows = jnp.minimum(mass / jnp.where(weight > 0, weight, jnp.inf).min() + 1, len(weight))
+        return cls(mass, count, jnp.maximum(rows, count), surprise, dim, heavy)
 
     @property
     def core(self) -> Array:
@@ -52,13 +56,14 @@ class Tails(eqx.Module):
         if not self.heavy:
             return jnp.ones(())
         rate = self.surprise / self.count
-        return jnp.maximum(1 - self._outside - jnp.sqrt(2 * self._outside * rate) - 2 * rate / 3, 0)
+        share = 1 - self._outside - jnp.sqrt(2 * self._outside * rate) - 2 * rate / 3
+        return jnp.where(share >= 1 / 16, share, 0)  # NaiveClustering's probes could miss a smaller one
 
     @property
     def radius(self) -> Array:
         if self.heavy:
             return jnp.sqrt(self.dim / self._outside)
-        return jnp.sqrt(chi_square_bound(self.dim, self.surprise + jnp.log(2 * self.count)))
+        return jnp.sqrt(chi_square_bound(self.dim, self.surprise + jnp.log(2 * self.rows)))
 
     @property
     def reach(self) -> Array:
@@ -68,7 +73,9 @@ class Tails(eqx.Module):
     def shift(self, kept: Array) -> Array:
         """How far the average of any share `kept` of the inliers can lie from their true mean."""
         if self.heavy:
-            noise = jnp.sqrt(self.dim / self.count) + self.radius * jnp.sqrt(2 * self.surprise / self.count)
+            noise = jnp.sqrt(self.dim / self.count) + self.radius * jnp.sqrt(
+                2 * (self.surprise + jnp.log(2)) / self.count
+            )
             by_complement = (jnp.sqrt(self._outside) + noise + jnp.sqrt(self._variance * (1 - kept))) / kept
             return jnp.where(kept > 0, jnp.minimum(jnp.sqrt(self._variance / kept), by_complement), jnp.inf)
         share = jnp.floor(jnp.minimum(kept, 1) * _GRID) / _GRID
@@ -86,6 +93,10 @@ class Tails(eqx.Module):
         # However many rows there are, measured classes keep some skew; the second term leaves room for it.
         slack = jnp.maximum(self._noise(self.dim), jnp.minimum(0.25 / jnp.sqrt(levels), 1.5))
         return jnp.minimum(slack - norm.ppf(levels), self.radius)
+
+    def widest_radius(self) -> Array:
+        """The radius above which a result is not `ok`: what a subset as wide as one cut's margins would get."""
+        return 3 * (self.margins()[LEVELS.index(0.1)] + 1) / jnp.sqrt(self.mass)
 
     def variance_margins(self, dim: int) -> Float[Array, " levels"]:
         """`margins` for a function of variance 1 and any shape, chosen from a space of dimension `dim`."""

@@ -1,0 +1,208 @@
+"""Error, list length, time and memory beside other clusterers. Run it on a quiet machine.
+
+python scripts/benchmark.py decode mixture mean   # against scikit-learn, and faiss and ott-jax if installed
+python scripts/benchmark.py cold                  # first-call time and peak memory, each in a new process
+python scripts/benchmark.py stages                # the main stages against this machine's peaks
+python scripts/benchmark.py growth                # time against rows, dimension, 1 / alpha and degree
+"""
+
+import argparse
+import functools
+import importlib.util
+import multiprocessing
+import resource
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from sklearn.cluster import HDBSCAN, KMeans
+from sklearn.mixture import GaussianMixture
+
+import jaxld
+from jaxld import datasets, multifilter
+from jaxld.groups.pieces import Pieces, assign, refit
+
+KEY = jax.random.key(0)
+DECODE = {name: (20_000, 64, 0.05) for name in ("decoys", "far_junk", "fog", "spikes", "crumbs", "line")}
+DECODE["hidden"] = (100_000, 32, 0.01)
+MIXTURES = {  # min_weight, then rows, dim, components, separation, then options
+    "close": (0.02, (65_536, 64, 32, 5), {}),
+    "scales": (0.04, (65_536, 64, 12, 8), {"sigmas": np.geomspace(0.05, 5, 12)}),
+    "dirty": (0.04, (65_536, 64, 16, 10), {"junk": 0.1}),
+    "wide": (0.05, (40_000, 1024, 10, 9), {}),
+    "many": (0.003, (128_000, 16, 256, 7), {}),
+}
+HDBSCAN_ROWS = 8_000  # its time grows as the square of the rows, so it gets a sample
+
+
+def timed(call: Callable[[], Any], repeats: int = 3, warm_up: bool = True) -> tuple[float, Any]:
+    """The median time and the last result."""
+    times, result = [], None
+    for _ in range(repeats + warm_up):
+        start = time.perf_counter()
+        result = jax.block_until_ready(call())
+        times.append(time.perf_counter() - start)
+    return float(np.median(times[warm_up:])), result
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def header(*cells: str) -> None:
+    print()
+    row(*cells)
+    print("|" + "---|" * len(cells))
+
+
+def faiss_centres(x: np.ndarray, count: int) -> np.ndarray:
+    import faiss
+
+    model = faiss.Kmeans(x.shape[1], count, seed=0)
+    model.train(x)
+    return model.centroids
+
+
+@jax.jit(static_argnums=1)
+def ott_centres(x: np.ndarray, count: int) -> jax.Array:
+    from ott.tools.k_means import k_means
+
+    return k_means(x, count, n_init=1, rng=KEY).centroids
+
+
+def hdbscan_centres(x: np.ndarray, share: float) -> np.ndarray:
+    x = x[:HDBSCAN_ROWS]
+    labels = HDBSCAN(int(share * len(x) / 2), min_samples=10, copy=True).fit_predict(x)
+    return np.array([x[labels == j].mean(0) for j in range(labels.max() + 1)] or [x.mean(0)])
+
+
+def peers(with_hdbscan: bool) -> dict[str, Callable[[np.ndarray, int, float], Any]]:
+    """Each takes the rows, the true count and the least share, and returns centres."""
+    found = {
+        "GaussianMixture": lambda x, k, _: (
+            GaussianMixture(k, covariance_type="spherical", random_state=0).fit(x.astype(float)).means_
+        ),
+        "KMeans": lambda x, k, _: KMeans(k, random_state=0).fit(x).cluster_centers_,
+    }
+    if importlib.util.find_spec("faiss"):
+        found["faiss"] = lambda x, k, _: faiss_centres(x, k)
+    if importlib.util.find_spec("ott"):
+        found["ott-jax"] = lambda x, k, _: ott_centres(x, k)
+    return found | ({"HDBSCAN": lambda x, _, share: hdbscan_centres(x, share)} if with_hdbscan else {})
+
+
+def compare(problems: list[tuple], methods: dict[str, Callable[..., Any]]) -> None:
+    """Each cell is the worst true mean's error in its sigma, the number of centres, and the warm time."""
+    header("problem", "oracle", *methods)
+    times = []
+    for name, x, labels, means, sigmas, count, share in problems:
+
+        def error(centres: Any, means: Any = means, sigmas: Any = sigmas) -> float:
+            return (np.linalg.norm(means[:, None] - np.asarray(centres), axis=-1).min(1) / sigmas).max()
+
+        cells = []
+        for method, fit in methods.items():
+            compiled = "jax" in method
+            took, centres = timed(functools.partial(fit, x, count, share), 3 if "jaxld" in method else 1, compiled)
+            cells.append(f"{error(centres):.2f}, {len(np.unique(centres, axis=0))}, {took:.2f} s")
+            times.append(took)
+        row(name, f"{error([x[labels == j].mean(0) for j in range(len(means))]):.2f}", *cells)
+    typical = dict(zip(methods, np.exp(np.log(times).reshape(len(problems), -1).mean(0)), strict=True))
+    row("time / GaussianMixture's", "", *(f"{took / typical['GaussianMixture']:.2f}" for took in typical.values()))
+
+
+def decode() -> None:
+    problems = []
+    for name, (rows, dim, alpha) in DECODE.items():
+        data = datasets.corrupted_gaussian(KEY, rows, dim, alpha, name)
+        problems.append((name, data.x, data.is_inlier - 1, data.mean[None], 1, round(1 / alpha), alpha))
+
+    def natural(x: np.ndarray, _: int, alpha: float, size: int | None = None) -> jax.Array:
+        return jaxld.list_decode(x, alpha, sigma=1.0, size=size, key=KEY).means
+
+    ours = {"jaxld": natural, "jaxld under jit": jax.jit(functools.partial(natural, size=32), static_argnums=(1, 2))}
+    compare(problems, ours | peers(with_hdbscan=False))
+
+
+def mixture() -> None:
+    problems = []
+    for name, (share, shape, options) in MIXTURES.items():
+        data = datasets.spherical_mixture(KEY, *shape, **options)
+        means, sigmas = np.asarray(data.model.means), np.asarray(data.model.sigmas)
+        problems.append((name, data.x, data.labels, means, sigmas, len(means), share))
+    ours = {"jaxld": lambda x, _, share: jaxld.learn_mixture(x, share, key=KEY).means}
+    compare(problems, ours | peers(with_hdbscan=True))
+
+
+def mean() -> None:
+    data = datasets.corrupted_gaussian(KEY, 40_000, 128, 0.8, "many_directions")
+    x = jax.device_put(data.x)
+    took, result = timed(lambda: jaxld.robust_mean(x, 0.2, sigma=1.0, key=KEY), 7)
+    covariance = timed(lambda: np.cov(data.x, rowvar=False), 7)[0]
+    header("robust_mean's error", "the plain mean's", "time", "time / numpy.cov's")
+    errors = (f"{np.linalg.norm(estimate - data.mean):.2f}" for estimate in (result.mean, data.x.mean(0)))
+    row(*errors, f"{took:.3f} s", f"{took / covariance:.1f}")
+
+
+def first_call(name: str) -> tuple[str, ...]:
+    jax.config.update("jax_enable_compilation_cache", False)
+    x = datasets.corrupted_gaussian(KEY, 20_000, 64, 0.05 if name != "robust_mean" else 0.95, "crumbs").x
+    call = functools.partial(getattr(jaxld, name), x, 0.05, sigma=1.0, key=KEY)
+    cold, warm = timed(call, 1, warm_up=False)[0], timed(call, warm_up=False)[0]
+    return name, f"{cold:.1f} s", f"{warm:.2f} s", f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MB"
+
+
+def cold() -> None:
+    header("estimator", "first call", "later calls", "peak memory of the process")
+    for name in ("list_decode", "learn_mixture", "robust_mean"):
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            row(*pool.apply(first_call, (name,)))
+
+
+def stages() -> None:
+    rows, dim = 65_536, 64
+    square, long = jnp.ones((2048, 2048)), jnp.ones(2**26)
+    flops = 2 * 2048**3 / timed(functools.partial(jax.jit(jnp.matmul), square, square))[0]
+    bandwidth = long.nbytes / timed(functools.partial(jax.jit(jnp.sum), long))[0]
+    x, weight = jax.random.normal(KEY, (rows, dim)), jnp.full(rows, 1 / rows)
+    subset = multifilter.Subset.of(x, weight, 1.0, 1.0, multifilter.Tails.of(weight, 0.05, dim))
+    pieces, fit, label = Pieces(x[:64] / 2, jnp.ones(64), jnp.ones(64) / 64), jax.jit(refit), jax.jit(assign)
+    calls = {  # the call, its necessary multiplications for each entry of x, and its necessary passes over x
+        "spectral check, degree 1": (lambda: multifilter.spectral_check(subset, 1, KEY), dim, 1),
+        "spectral check, degree 2": (lambda: multifilter.spectral_check(subset, 2, KEY), 66 * 2 * dim, 66),
+        "BasicMultifilter, 12 directions": (lambda: multifilter.linear_multifilter(subset, jnp.eye(12, dim)), 12, 1),
+        "EM step, 64 pieces": (lambda: fit(pieces, x, weight), 2 * 64, 1),
+        "assignment, 64 pieces": (lambda: label(pieces, x), 64, 1),
+    }
+    header("stage", "time", f"of {flops / 1e9:.0f} GFLOP/s", f"of {bandwidth / 1e9:.0f} GB/s")
+    for name, (call, products, passes) in calls.items():
+        took = timed(call)[0]
+        shares = 2 * products * x.size / took / flops, passes * x.nbytes / took / bandwidth
+        row(name, f"{1e3 * took:.1f} ms", *(f"{share:.0%}" for share in shares))
+
+
+def growth() -> None:
+    base = {"rows": 40_000, "dim": 16, "alpha": 0.05, "degree": 1}
+    changes = [{}, {"rows": 400_000}, {"rows": 4_000_000}, {"dim": 128}, {"alpha": 0.005}, {"degree": 2}, {"degree": 3}]
+    header(*base, "list_decode on `fog`")
+    for change in changes:
+        rows, dim, alpha, degree = (base | change).values()
+        x = datasets.corrupted_gaussian(KEY, rows, dim, alpha, "fog").x
+        took = timed(functools.partial(jaxld.list_decode, x, alpha, sigma=1.0, degree=degree, key=KEY), 2)[0]
+        row(f"{rows:,}", dim, alpha, degree, f"{took:.2f} s")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (decode, mixture, mean, cold, stages, growth)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument(
+        "parts", nargs="*", metavar="part", default=["decode", "mixture", "mean"], help=", ".join(parts)
+    )
+    warnings.filterwarnings("ignore", module="sklearn")
+    print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}")
+    for part in parser.parse_args().parts:
+        parts[part]()
