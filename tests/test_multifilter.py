@@ -109,10 +109,10 @@ def test_multilinear_cuts_where_the_tensors_eigenvectors_do_not():
 
 
 def test_harmonic_cuts_on_values_where_no_direction_does():
-    """The junk has the inliers' norm, on the corners of a cube in a quarter of the coordinates."""
+    """The junk has the inliers' norm, on the corners of a cube in a third of the coordinates."""
     x = noise(dim=64)
-    x[16_000:] = np.sign(x[16_000:]) * 2 * (np.arange(64) < 16)
-    tensor = np.diag(np.where(np.arange(64) < 16, 3, -1)).astype(np.float32)
+    x[18_000:] = np.sign(x[18_000:]) * np.sqrt(3.2) * (np.arange(64) < 20)
+    tensor = np.diag(np.where(np.arange(64) < 20, 2.2, -1)).astype(np.float32)
     tensor /= np.linalg.norm(tensor)
     subset = subset_of(x, 16_000)
     radius = mf.certificate(subset, mf.spectral_check(subset, 1, KEY), 1)
@@ -120,7 +120,7 @@ def test_harmonic_cuts_on_values_where_no_direction_does():
     assert mf.multilinear_multifilter(subset, tensor, KEY).verdict == Verdict.YES
     cut = mf.harmonic_multifilter(subset, tensor, radius, KEY)
     assert_cuts(cut, Stage.HARMONIC, 16_000)
-    assert not cut.keep[0, 16_000:].any()
+    assert not cut.keep[0, 18_000:].any()
 
 
 @st.composite

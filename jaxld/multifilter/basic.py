@@ -186,7 +186,8 @@ def _decide(
     occupied = jnp.cumulative_sum(histogram > 0, dtype=int, include_initial=True)
     drops = jnp.all(occupied[ends + 1] - occupied[starts] < occupied[-1], axis=1)
     shrinks = drops & (~splits | (squared_norm(shares) <= 1))  # the multifilter condition
-    narrows = (spreads.max(1) <= 0.9 * spread) | (shares.max(1) <= 0.85)
+    # Trimming narrows even a Gaussian, and more so in its higher moments.
+    narrows = (spreads.max(1) <= (0.9 if degree == 1 else 0.82) * spread) | (shares.max(1) <= 0.85)
     gains = jnp.where(shrinks & narrows & (radii.max(1) < radius), 1 - radii.max(1) / radius, 0)
     # A group that both children hold is searched twice and charged twice, so clean cuts go first.
     shared = jnp.maximum(below[ends[:, 0] + 1] - below[starts[:, 1]], 0) / below[-1]

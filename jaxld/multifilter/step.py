@@ -94,7 +94,7 @@ def main_subroutine(
     subset = Subset.of(x, jnp.where(node.keep, weight, 0), node.sigma, node.kept, tails)
     spectrum = spectral_check(subset, 1, keys[0, 0])
     radius = certificate(subset, spectrum, 1)
-    directions = jnp.concatenate([spectrum.vectors, _towards_outskirts(subset.pilot(keys[0, 1]), spectrum.vectors)])
+    directions = jnp.concatenate([spectrum.vectors, _towards_outskirts(subset, spectrum.vectors, keys[0, 1])])
     cut, ranges = linear_multifilter(subset, directions, background=jnp.maximum(spectrum.bounds[1], 1))
     cut = ball_multifilter(subset, radius, degree).otherwise(cut)
 
@@ -146,14 +146,16 @@ def main_subroutine(
     return replicate(Outcome(verdict, cut.stage, (child(0), child(1)), leaf), x)  # every process reads it
 
 
-def _towards_outskirts(pilot: Float[Array, "pilot dim"], axes: Float[Array, "k dim"]) -> Float[Array, "2k dim"]:
-    """Tensor power steps turn each axis, both ways, towards a single outlying group.
+def _towards_outskirts(subset: Subset, axes: Float[Array, "k dim"], key: PRNGKeyArray) -> Float[Array, "2k dim"]:
+    """Tensor power steps turn each axis, both ways, towards a single outlying group; the last one uses all the rows.
 
     Where several groups are equally far, the eigenvectors are arbitrary blends and separate none of them.
     """
 
-    def turn(_: Array, directions: Array) -> Array:
-        beyond = normalise(jnp.maximum(dot(directions, pilot.T), 0))
-        return normalise(dot(beyond**3, pilot))
+    def turn(directions: Array, y: Array, weight: ArrayLike) -> Array:
+        beyond = normalise(jnp.maximum(dot(directions, y.T), 0))
+        return normalise(dot(weight * beyond**3, y))
 
-    return jax.lax.fori_loop(0, 6, turn, jnp.concatenate([axes, -axes]))
+    pilot = subset.pilot(key)
+    rough = jax.lax.fori_loop(0, 5, lambda _, directions: turn(directions, pilot, 1.0), jnp.concatenate([axes, -axes]))
+    return turn(rough, subset.y, subset.shares)
