@@ -79,7 +79,11 @@ def lanczos(
         exhausted = squared_norm(rest) <= (8 * jnp.finfo(rest.dtype).eps) ** 2 * squared_norm(image)
         return basis, projected.at[i].set(overlaps).at[:, i].set(overlaps), jnp.where(exhausted, 0, normalise(rest))
 
-    start = jnp.zeros((LANCZOS_STEPS, size)), jnp.zeros((LANCZOS_STEPS,) * 2), normalise(jax.random.normal(key, size))
+    start = (
+        jnp.zeros((LANCZOS_STEPS, size)),
+        jnp.zeros((LANCZOS_STEPS,) * 2),
+        normalise(jax.random.normal(key, (size,))),
+    )
     basis, projected, _ = jax.lax.fori_loop(0, LANCZOS_STEPS, extend, start)
     values, mixes = top_eigenpairs(projected, count)
     return values, normalise(dot(mixes, basis))

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
@@ -39,7 +40,7 @@ _MESSAGES = {
 }
 
 
-def first_problem(problems: dict[Status, ArrayLike]) -> Int[Array, ""]:
+def first_problem(problems: Mapping[Status, ArrayLike]) -> Int[Array, ""]:
     """The code of the first status whose condition is true."""
     return jnp.select(list(problems.values()), [int(status) for status in problems], int(Status.OK))
 

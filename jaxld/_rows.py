@@ -83,7 +83,7 @@ def _numeric(name: str, value: Any) -> np.ndarray:
         if hasattr(value, "isna"):  # pandas, whose missing values NumPy cannot convert
             value = value.to_numpy(float, na_value=np.nan) if value.isna().to_numpy().any() else value.to_numpy()
         if np.ma.isMaskedArray(value):
-            value = value.astype(float).filled(np.nan)
+            value = np.ma.filled(value.astype(float), np.nan)
         array = np.asarray(value)
         return array.astype(float) if array.dtype.kind in "OSU" else array
     except (TypeError, ValueError) as error:

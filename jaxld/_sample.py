@@ -89,7 +89,7 @@ def take_sample(
     sound = jnp.all((given >= 0) & jnp.isfinite(given)) & (given.max() > 0)
     unit = _unit(rows.x, given / given.sum(), share)
     if sigma is not None:
-        sound &= jnp.isfinite(sigma) & (sigma > 0)
+        sound &= jnp.isfinite(sigma) & jnp.greater(sigma, 0)
         sigma = jnp.clip(jnp.where(sound, sigma / unit, 1), 1 / HUGE, HUGE)
     frame = Frame(unit, None, jnp.where(sound, given.sum(), jnp.inf), sound, rows.x.shape[1])
 

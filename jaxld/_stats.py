@@ -91,4 +91,4 @@ def population_spread(top: Array, bulk: Array, ratio: Array) -> Array:
 
 def chi_square_bound(dim: ArrayLike, surprise: ArrayLike) -> Array:
     """A chi-square variable exceeds this with probability at most exp(-surprise) (Laurent and Massart)."""
-    return dim + 2 * jnp.sqrt(jnp.multiply(dim, surprise)) + 2 * surprise
+    return jnp.add(dim + 2 * jnp.sqrt(jnp.multiply(dim, surprise)), 2 * surprise)

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxld._sharding import replicate
 from jaxld._stage import stage
@@ -17,11 +17,12 @@ from jaxld.decode.tree import Tree
 from jaxld.multifilter import Leaf, Node, Outcome, Tails, Verdict, main_subroutine
 from jaxld.multifilter.spectral import MAX_DEPTH
 
+Item = TypeVar("Item", Leaf, Node)
 _STEPS_PER_LEAF = 4
 _SHRINK = 8  # the worklist copies a node out once it has this many times fewer rows than its array
 
 
-class Forest(NamedTuple):
+class Forest(eqx.Module):
     """The first `count` leaves are real. Unless `complete`, some node became a leaf for want of steps or room."""
 
     leaves: Leaf
@@ -34,7 +35,7 @@ class Forest(NamedTuple):
         return jnp.arange(len(self.leaves.mass)) < self.count
 
 
-def _within_limits(steps: ArrayLike, open_nodes: ArrayLike, depth: ArrayLike, capacity: int) -> ArrayLike:
+def _within_limits(steps: Array | int, open_nodes: Array | int, depth: Array | int, capacity: int) -> Array | bool:
     """Whether a node may still be cut, given how many nodes are leaves or waiting, itself included."""
     return (steps < _STEPS_PER_LEAF * capacity) & (open_nodes < capacity) & (depth < MAX_DEPTH - 1)
 
@@ -59,7 +60,7 @@ def run_compiled(
         next_root: Array
         steps: Array
 
-    def put(stacked: eqx.Module, place: Array, item: eqx.Module) -> eqx.Module:
+    def put(stacked: Item, place: Array, item: Item) -> Item:
         return jax.tree.map(lambda many, one: many.at[place].set(one), stacked, item)
 
     def advance(walk: Walk) -> Walk:
@@ -78,7 +79,7 @@ def run_compiled(
         stack = put(put(walk.stack, height, outcome.children[0]), height + 1, outcome.children[1])
         return Walk(forest, stack, height + children, next_root, walk.steps + 1)
 
-    def blank(item: eqx.Module, count: int) -> eqx.Module:
+    def blank(item: Item, count: int) -> Item:
         return jax.tree.map(lambda one: jnp.zeros((count, *one.shape), one.dtype), item)
 
     root, zero = roots.node(0, tails, x.shape[1]), jnp.zeros((), int)
@@ -92,7 +93,7 @@ class _Task(NamedTuple):
     node: Node
     x: Array
     weight: Array
-    index: np.ndarray  # where the rows of `x` are in the sample
+    places: np.ndarray  # where the rows of `x` are in the sample
     parent: int
 
 
@@ -109,11 +110,11 @@ def _gather(x: Array, weight: Array, node: Node, size: int) -> tuple[Node, Array
 
 
 def _shrunk(task: _Task) -> _Task:
-    size = len(task.index) // _SHRINK
+    size = len(task.places) // _SHRINK
     if size < 4096 or np.count_nonzero(task.node.keep) > size:
         return task
     node, x, weight, index = _gather(task.x, task.weight, task.node, size)
-    return _shrunk(_Task(node, x, weight, task.index[np.asarray(index)], task.parent))
+    return _shrunk(_Task(node, x, weight, task.places[np.asarray(index)], task.parent))
 
 
 def run_worklist(
@@ -146,7 +147,7 @@ def run_worklist(
                 verdict, complete = Verdict.YES, False
             if verdict == Verdict.YES:
                 member = np.zeros(len(x), bool)
-                member[task.index[np.unpackbits(leaf.member, count=len(task.index)) > 0]] = True
+                member[task.places[np.unpackbits(leaf.member, count=len(task.places)) > 0]] = True
                 leaves.append(dataclasses.replace(leaf, member=np.packbits(member)))
             children = outcome.children[: (verdict == Verdict.FILTER) + 2 * (verdict == Verdict.SPLIT)]
             stack += [task._replace(node=child, parent=steps) for child in children]
@@ -159,7 +160,7 @@ def run_worklist(
         return stacked
 
     forest = Forest(
-        jax.tree.map(padded, Leaf.blank(x), *leaves), np.asarray(len(leaves)), np.asarray(complete), skipped_from
+        jax.tree.map(padded, Leaf.blank(x), *leaves), jnp.asarray(len(leaves)), jnp.asarray(complete), skipped_from
     )
     columns = np.array(records, float).reshape(-1, 7).T
     return forest, Tree(*columns[:3].astype(int), *columns[3:])

@@ -1,7 +1,6 @@
 """NaiveClustering (Lemma 3.5): disjoint roots of bounded width, one of which holds the inliers' core."""
 
-from typing import NamedTuple
-
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
@@ -14,7 +13,7 @@ from jaxld.multifilter import Node, Tails
 _PROBES = 1024  # drawn at a time
 
 
-class Roots(NamedTuple):
+class Roots(eqx.Module):
     """Root i holds the rows with `islands[guess[i]] == island[i]`. Only the first `count` exist."""
 
     islands: Int[Array, "guesses rows"]

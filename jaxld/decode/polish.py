@@ -66,9 +66,10 @@ def propose(
     label, owner = claim(pieces, thresholds, sample.x), jnp.append(groups.owner, pieces.slots)
     reach = outer_distances(groups.whole, sample.x, sample.weight, owner[label])[1]
     tight = jnp.isfinite(spread) if sample.sigma is None else spread <= 1.3 * sample.sigma
-    valid = tight & (both.mass >= HEAVY * share)
     # The guesses were made from an earlier measurement of the same spreads, so allow for its noise.
     rung = jnp.minimum(jnp.sum(1.15 * guesses < spread[:, None], axis=1), jnp.isfinite(guesses).sum() - 1)
+    # Above the tightest scale, chance unions of junk abound, so there a group must show nearly its full weight.
+    valid = tight & (both.mass >= jnp.where(rung > 0, 0.9, HEAVY) * share)
     entries = Entries(both.centre, guesses[rung], both.mass, valid, root(both.variance), jnp.append(reach, thresholds))
     explains = jnp.append(valid[groups.owner] | valid[pieces.slots :], False)
     return entries, jnp.where(explains[label], 0, sample.weight)

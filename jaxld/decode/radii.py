@@ -33,7 +33,8 @@ def _bound(
     offsets: Float[Array, "k dim"], valid: Bool[Array, " k"], radius: Array, axis: Array, span: Array, width: Array
 ) -> Float[Array, " k"]:
     """The bounds for the part of a cylinder inside the ball about the origin, taken slice by slice."""
-    edges = jnp.linspace(*jnp.clip(span, -radius, radius), SLICES + 1)
+    low, high = jnp.clip(span, -radius, radius)
+    edges = jnp.linspace(low, high, SLICES + 1)
     middle, half = (edges[1:] + edges[:-1]) / 2, (edges[1] - edges[0]) / 2
     disc = jnp.minimum(width, root(radius**2 - jnp.maximum(jnp.abs(middle) - half, 0) ** 2))
     along = dot(offsets, axis)

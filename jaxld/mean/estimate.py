@@ -75,7 +75,7 @@ def _estimate(rows: Rows, eps: ArrayLike, sigma: ArrayLike | None, key: PRNGKeyA
     problems = {Status.BAD_ARGUMENT: ~frame.sound, Status.TOO_MUCH_JUNK: ~fits | filtered.cutting}
     return RobustMean(
         mean=rows.layout.restore(mean * frame.unit),
-        sigma=spread * frame.unit if sigma is None else sigma * jnp.ones(()),
+        sigma=spread * frame.unit if sigma is None else jax.lax.stop_gradient(jnp.asarray(sigma, float)),
         radius=radius * frame.unit,
         row_weights=shares,
         code=first_problem(problems),

@@ -57,7 +57,7 @@ class SphericalMixture(Result):
         self.means = layout.restore(matrix)
         self.sigmas = for_each("sigmas", sigmas)
         weights = for_each("weights", 1 if weights is None else weights)
-        if not is_traced((self.sigmas, weights, code)) and count and int(code) == Status.OK:
+        if not is_traced((self.sigmas, weights, code)) and count and np.equal(code, Status.OK):
             if not (np.all(self.sigmas > 0) and np.all(weights >= 0) and weights.sum() > 0):
                 raise ValueError("sigmas must be positive, and weights not negative and not all zero.")
         self.weights = weights / jnp.where(weights.any(), weights.sum(), 1)

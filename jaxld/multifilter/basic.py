@@ -56,7 +56,7 @@ def basic_multifilter(
     histograms = jax.vmap(lambda row: jnp.bincount(row, subset.weight, length=BINS))(bins)
 
     decide = functools.partial(_decide, subset, margins, stage, degree, background)
-    decisions, ranges = jax.vmap(decide)(histograms, width, (ceiling - low) / width)
+    decisions, ranges = jax.vmap(decide)(histograms, width, jnp.subtract(ceiling, low) / width)
     best = jnp.argmax(decisions.gain)
     decision = jax.tree.map(lambda field: field[best], decisions)
 
@@ -187,7 +187,7 @@ def _decide(
     drops = jnp.all(occupied[ends + 1] - occupied[starts] < occupied[-1], axis=1)
     shrinks = drops & (~splits | (squared_norm(shares) <= 1))  # the multifilter condition
     # Trimming narrows even a Gaussian, and more so in its higher moments.
-    narrows = (spreads.max(1) <= (0.9 if degree == 1 else 0.82) * spread) | (shares.max(1) <= 0.85)
+    narrows = (spreads.max(1) <= jnp.where(splits | (degree == 1), 0.9, 0.82) * spread) | (shares.max(1) <= 0.85)
     gains = jnp.where(shrinks & narrows & (radii.max(1) < radius), 1 - radii.max(1) / radius, 0)
     # A group that both children hold is searched twice and charged twice, so clean cuts go first.
     shared = jnp.maximum(below[ends[:, 0] + 1] - below[starts[:, 1]], 0) / below[-1]

@@ -47,7 +47,14 @@ class Node(eqx.Module):
     def root(cls, keep: Array, sigma: ArrayLike, tails: Tails, dim: int) -> "Node":
         axis, span = jnp.zeros(dim).at[0].set(1), jnp.array([-jnp.inf, jnp.inf])
         return cls(
-            keep, sigma * jnp.ones(()), tails.core, jnp.zeros((), int), jnp.zeros((), int), axis, jnp.zeros(dim), span
+            keep,
+            jnp.asarray(sigma, float),
+            tails.core,
+            jnp.zeros((), int),
+            jnp.zeros((), int),
+            axis,
+            jnp.zeros(dim),
+            span,
         )
 
 
@@ -152,7 +159,7 @@ def _towards_outskirts(subset: Subset, axes: Float[Array, "k dim"], key: PRNGKey
     Where several groups are equally far, the eigenvectors are arbitrary blends and separate none of them.
     """
 
-    def turn(directions: Array, y: Array, weight: ArrayLike) -> Array:
+    def turn(directions: Array, y: Array, weight: Array | float) -> Array:
         beyond = normalise(jnp.maximum(dot(directions, y.T), 0))
         return normalise(dot(weight * beyond**3, y))
 
