@@ -74,10 +74,15 @@ def _alike(field: Field, block: Pieces, whole: Pieces, gaps: Array, log_ratio: A
     """
     own = block[:, None]
     noise = row_mass(field.weight) * whole.dim * (divide(own.variance, own.mass) + divide(whole.variance, whole.mass))
-    concentric = gaps - 2 * noise < jnp.maximum(own.variance, whole.variance) / 4
+    concentric = gaps - 2 * noise < jnp.maximum(own.variance, whole.variance) * _inside(whole.dim)
     light = jnp.where(log_ratio > 0, whole.mass, own.mass) < HEAVY * field.share
     clump = jnp.sign(own.variance - whole.variance) * (whole.height - own.height) < jnp.log(3)
     return clump | (jnp.abs(log_ratio) <= 2 * jnp.log(jnp.where(concentric, jnp.where(light, 12, MUCH_WIDER), 3)))
+
+
+def _inside(dim: int) -> float:
+    """A squared distance, in variances, well inside a group: half a deviation in a plane, up to 0.7 radii."""
+    return dim**2 / (2 * dim + 12)
 
 
 def _has_valley(field: Field, members: Members, whole: Pieces, pair: Int[Array, "2"]) -> Bool[Array, ""]:
@@ -98,7 +103,9 @@ def _has_valley(field: Field, members: Members, whole: Pieces, pair: Int[Array, 
     outwards = divide(root(squares + second * (2 * along + gap)) - near, far - near)
     place = divide(along + drag, gap) + second
     # Pieces in few dimensions settle on chance dips, which must then be deeper to count.
-    bars = jnp.array([6 + 10 / both.dim, 25]) * field.copies
+    # So must those between a group and one inside it, where a row's length goes with its place on the line.
+    nested = (both.variance[1] > 3 * both.variance[0]) & (gap < _inside(both.dim) * both.variance[1])
+    bars = jnp.array([jnp.where(nested, 16, 6 + 10 / both.dim), 25]) * field.copies
     significant, depth = jax.vmap(_dips, (0, None, 0))(
         jnp.stack([place, outwards]).reshape(2, -1), weight.ravel(), bars
     )
@@ -107,7 +114,7 @@ def _has_valley(field: Field, members: Members, whole: Pieces, pair: Int[Array, 
     scatter = divide(jnp.sum(weight * (place - middles[:, None]) ** 2), weight.sum())
     distinct = middles[1] - middles[0] > 0.4  # else the line is mostly the centres' own noise
     separation = jnp.where(distinct, (middles[1] - middles[0]) / root(scatter), 0)
-    apart = (significant[0] & (separation > 2.5)) | ((depth[0] < 0.5) & (separation > 4.2))
+    apart = (significant[0] & (separation > 2.5)) | ((depth[0] < 0.5) & (separation > 4.2) & ~nested)
     # Outwards, only many dimensions keep two widths apart; in few, a class's own tails leave such gaps.
     shells = both.dim * jnp.log(both.variance[1] / both.variance[0]) ** 2 > 25
     return apart | (shells & significant[1] & (depth[1] < 0.1))

@@ -15,6 +15,7 @@ from jaxld.multifilter.tails import LEVELS
 
 BINS = 256
 SPLITS = 8
+LOW_ODDS = 3  # up to here degree 1 certifies as well as any, so higher moments are not worth inliers
 LEAST_KEPT = 0.6  # no path down the tree may cost more of the inliers than this leaves
 
 
@@ -178,6 +179,7 @@ def _decide(
     # Peeling off one of many groups pays only if the inliers last until all are peeled, or if it gains much at once.
     peels = jnp.minimum(subset.odds, jnp.log1p(subset.odds) / -jnp.log(jnp.minimum(shares, 0.999)))
     lasts = (loss * peels <= 1.3 * spare) | (radii < 0.8 * radius) | ~splits[:, None, None] | (degree > 1)
+    lasts &= (degree == 1) | (subset.odds > LOW_ODDS) | (loss <= 0.03)
     radii = jnp.where(lasts & (loss <= spare), radii + loss, jnp.inf)
     level = jnp.argmin(radii, axis=-1, keepdims=True)
     picked = (jnp.take_along_axis(a, level, axis=-1)[..., 0] for a in (shares, spreads, radii, first, last))

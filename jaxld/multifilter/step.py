@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt8
 from jaxld._linalg import dot, normalise, squared_norm
 from jaxld._sharding import replicate
 from jaxld._stage import stage
-from jaxld.multifilter.basic import ball_multifilter, linear_multifilter
+from jaxld.multifilter.basic import LOW_ODDS, ball_multifilter, linear_multifilter
 from jaxld.multifilter.certificate import certificate
 from jaxld.multifilter.harmonic import harmonic_multifilter
 from jaxld.multifilter.spectral import spectral_check
@@ -122,8 +122,7 @@ def main_subroutine(
             # The top polynomial is often just the squared norm, and hides the one that points somewhere.
             return jax.lax.scan(try_polynomial, cut, spectrum.vectors[:2])[0], radius
 
-        # With a majority of inliers, no higher degree improves on the first.
-        undecided = (cut.verdict == Verdict.YES) & (subset.odds > 1)
+        undecided = (cut.verdict == Verdict.YES) & (subset.odds > LOW_ODDS)
         cut, radius = jax.lax.cond(undecided, look_closer, lambda *unchanged: unchanged, cut, radius)
 
     # Where stray rows lie in every direction, each filter takes a few and the next is as large. Stop in good time.
