@@ -18,28 +18,16 @@ def effective_count(weight: Float[Array, " rows"]) -> Float[Array, ""]:
     return divide(jnp.ones(()), squared_norm(divide(weight, weight.sum())))
 
 
-def quantile(
-    values: Float[Array, " rows"],
-    weight: Float[Array, " rows"],
-    mass: ArrayLike,
-    label: Int[Array, " rows"] | None = None,
-) -> Array:
-    """The least value, rounded up by under 0.1%, with weight `mass` at or below it. Values are not negative.
-
-    With `label`, `mass` and the answer have one entry for each label.
-    """
+def quantile(values: Float[Array, " rows"], weight: Float[Array, " rows"], mass: ArrayLike) -> Float[Array, ""]:
+    """The least value, rounded up by under 0.1%, with weight `mass` at or below it. Values are not negative."""
     # Non-negative floats are ordered as their bit patterns are, so the answer can be found bit by bit.
     bits = jax.lax.bitcast_convert_type(jnp.abs(values).astype(jnp.float32), jnp.int32)
 
     def decide(i: Array, found: Array) -> Array:
         trial = found | jnp.left_shift(1, 30 - i).astype(jnp.int32)
-        if label is None:
-            below = jnp.sum(jnp.where(bits < trial, weight, 0))
-        else:
-            below = jax.ops.segment_sum(jnp.where(bits < trial[label], weight, 0), label, len(found))
-        return jnp.where(below < mass, trial, found)
+        return jnp.where(jnp.sum(jnp.where(bits < trial, weight, 0)) < mass, trial, found)
 
-    found = jax.lax.fori_loop(0, 18, decide, jnp.zeros(jnp.shape(mass), jnp.int32))
+    found = jax.lax.fori_loop(0, 18, decide, jnp.zeros((), jnp.int32))
     finite = jnp.minimum(found | 0x1FFF, 0x7F7FFFFF)
     return jax.lax.bitcast_convert_type(finite, jnp.float32).astype(values.dtype)
 

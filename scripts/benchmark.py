@@ -36,7 +36,7 @@ MIXTURES = {  # min_weight, then rows, dim, components, separation, then options
     "wide": (0.05, (40_000, 1024, 10, 9), {}),
     "many": (0.003, (128_000, 16, 256, 7), {}),
 }
-HDBSCAN_ROWS = 8_000  # its time grows as the square of the rows, so it gets a sample
+HDBSCAN_ROWS = 4_000  # its time grows as the square of the rows, so it gets a sample
 
 
 def timed(call: Callable[[], Any], repeats: int = 3, warm_up: bool = True) -> tuple[float, Any]:

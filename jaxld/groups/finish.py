@@ -9,8 +9,9 @@ from jaxtyping import Array, Float, Int
 from jaxld._linalg import divide, root, squared_norm
 from jaxld._rows import Rows
 from jaxld._sample import Frame, Sample, fold_rows
-from jaxld._stats import quantile
 from jaxld.groups.pieces import Pieces, Shape, assign, gate
+
+_BINS_PER_OCTAVE = 64
 
 
 def junk_thresholds(sample: Sample, pieces: Pieces) -> Float[Array, " slots"]:
@@ -26,11 +27,14 @@ def outer_distances(
 
     For a Gaussian both land five deviations out; skewed and elongated classes get the room that they use.
     """
-    distance = root(squared_norm(x - pieces.centre[label]))
-    mass = jax.ops.segment_sum(weight, label, pieces.slots)
-    middle, high, most = jax.lax.map(
-        lambda part: quantile(distance, weight, part * mass, label), jnp.array([0.5, 0.8, 0.99])
-    )
+    # One histogram for each piece, of 8 octaves about its typical distance.
+    shortest = jnp.sqrt(pieces.dim * pieces.variance) / 8
+    octaves = jnp.log2(root(squared_norm(x - pieces.centre[label])) / shortest[label])
+    bins = jnp.clip(octaves * _BINS_PER_OCTAVE, 0, 8 * _BINS_PER_OCTAVE - 1).astype(int)
+    histograms = jnp.zeros((pieces.slots, 8 * _BINS_PER_OCTAVE)).at[label, bins].add(weight, mode="drop")
+    below = jnp.cumsum(histograms, axis=1)
+    ends = jnp.sum(below < jnp.array([0.5, 0.8, 0.99])[:, None, None] * below[:, -1:], axis=-1) + 1
+    middle, high, most = shortest * 2 ** (ends / _BINS_PER_OCTAVE)
     gaussian = jnp.sqrt(gate(pieces.dim) * pieces.variance)
     return jnp.maximum(middle + 6 * (high - middle), gaussian), jnp.maximum(most, gaussian)
 

@@ -87,7 +87,10 @@ def search(field: Field, start: Pieces, key: PRNGKeyArray) -> Pieces:
 @stage()
 def settle(field: Field, pieces: Pieces) -> Pieces:
     """Refit and merge on all the field's rows, where a piece too light for a batch can survive."""
-    pieces = jax.lax.fori_loop(0, 2, lambda _, pieces: refit(pieces, field.x, field.weight), pieces)
+    steps = 1 + (
+        float(field.x.size) * jnp.maximum(pieces.end, BLOCK).astype(float) < 1e8
+    )  # many rows need no second step
+    pieces = jax.lax.fori_loop(0, steps, lambda _, pieces: refit(pieces, field.x, field.weight), pieces)
     return _merge(field, pieces, len(field.x))
 
 

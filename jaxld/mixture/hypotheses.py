@@ -11,7 +11,7 @@ from jaxld._stats import moments
 from jaxld.decode.drivers import run_compiled
 from jaxld.decode.naive import Roots
 from jaxld.groups.members import Members
-from jaxld.groups.pieces import HEAVY, Pieces, assign
+from jaxld.groups.pieces import Pieces, assign
 from jaxld.groups.search import Field
 from jaxld.groups.shed import piece_on, rows_per_piece
 from jaxld.multifilter import Tails
@@ -51,4 +51,4 @@ def decode_pieces(
 
         return jax.lax.fori_loop(0, jnp.where(forest.count > 1, forest.count, 0), add, decoded)
 
-    return jax.lax.fori_loop(0, jnp.sum(pieces.mass >= 2 * HEAVY * field.share), decode, pieces)
+    return jax.lax.fori_loop(0, jnp.sum(pieces.mass >= 1.8 * field.share), decode, pieces)

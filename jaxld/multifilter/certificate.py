@@ -41,7 +41,7 @@ def displacement(eigenvalue: ArrayLike, offset: ArrayLike, odds: ArrayLike, degr
     if degree == 1:
         return jnp.sqrt(eigenvalue * odds)
     level = offset + jnp.sqrt(eigenvalue * jnp.maximum(odds, 1))
-    last_root = float(np.polynomial.hermite_e.hermeroots([0] * degree + [1])[-1])
+    last_root = float(np.polynomial.hermite_e.hermeroots([0] * degree + [1]).real.max())
 
     def halve(_: Array, bracket: Array) -> Array:
         middle = bracket.mean()
