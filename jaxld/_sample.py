@@ -1,22 +1,19 @@
 """The working copy of the data: finite, in safe units, of bounded size, and outside differentiation."""
 
 import math
-from collections.abc import Callable
-from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from jaxld._linalg import divide, dot
+from jaxld._linalg import dot
 from jaxld._rows import Rows
 from jaxld._sharding import replicate
 from jaxld._stage import bucket, stage
 from jaxld._stats import quantile
 
 HUGE = 1e12  # units; sums of squares stay far inside float32's range
-Carry = TypeVar("Carry")
 
 
 class Frame(eqx.Module):
@@ -119,42 +116,3 @@ def _unit(x: Float[Array, "rows dim"], weight: Float[Array, " rows"], share: Arr
     small, middle = (quantile(magnitude, weight, part * weight.sum()) for part in (share / 2, 0.5))
     unit = jnp.clip(jnp.minimum(middle, 1e6 * small), 2.0**-100, 2.0**100)
     return jnp.where(weight.any(), jnp.ldexp(1.0, jnp.frexp(unit)[1]), 1)
-
-
-def fold_rows(update: Callable[[Carry, Array, Array], Carry], start: Carry, rows: Rows, frame: Frame) -> Carry:
-    """Pass all the caller's rows, cleaned, through `update(carry, x, weight)` in blocks that fit the cache.
-
-    A block takes equally from each device's rows, so sharded data stays where it is.
-    """
-    count, dim = rows.x.shape
-    lanes = math.gcd(count, jax.device_count())
-    length = count // lanes
-    blocks = -(-length // max(2**19 // dim, 1024))
-    size = min(-(-length // (1024 * blocks)) * 1024, length)
-    blocks = -(-length // size)
-
-    def step(carry: Carry, first: Array) -> tuple[Carry, None]:
-        begin = jnp.minimum(first, length - size)  # the last block overlaps the one before it
-
-        def cut(array: Array) -> Array:
-            block = jax.lax.dynamic_slice_in_dim(array.reshape(lanes, length, *array.shape[1:]), begin, size, axis=1)
-            return block.reshape(lanes * size, *array.shape[1:])
-
-        x, weight = frame.clean(*jax.tree.map(cut, (rows.x, rows.weight)))
-        return update(carry, x, jnp.where(jnp.tile(begin + jnp.arange(size) >= first, lanes), weight, 0)), None
-
-    return jax.lax.scan(step, start, size * jnp.arange(blocks))[0]
-
-
-@jax.custom_jvp
-def with_derivative_of_average(means: Array, member: Array, x: Array, weight: Array) -> Array:
-    """`means`, known to average the rows that the packed bits `member` mark, and differentiated as such."""
-    return means
-
-
-@with_derivative_of_average.defjvp
-def _average_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    means, member, x, weight = primals
-    marks = jnp.unpackbits(member, axis=1, count=len(x)).astype(x.dtype)
-    moved = dot(marks * weight, tangents[2]) + dot(marks * tangents[3], x) - dot(marks, tangents[3])[:, None] * means
-    return means, moved * divide(jnp.ones(()), dot(marks, weight))[:, None]

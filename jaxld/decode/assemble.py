@@ -1,13 +1,15 @@
 """Join the polished estimates and the leaves into one certified list, in the caller's units."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxld._linalg import divide, root, squared_norm
+from jaxld._linalg import divide, dot, root, squared_norm
 from jaxld._result import Status, first_problem
 from jaxld._rows import Rows
-from jaxld._sample import Sample, with_derivative_of_average
+from jaxld._sample import Sample
 from jaxld._sharding import replicate
 from jaxld._stage import stage
 from jaxld.decode.candidates import Candidates
@@ -85,10 +87,24 @@ def _leaf_entries(rows: Rows, sample: Sample, forest: Forest, unexplained: Float
     x, weight = frame.clean(*jax.tree.map(lambda array: array[sample.index], (rows.x, rows.weight)))
     weight *= jax.lax.stop_gradient(divide(sample.weight, weight))
     return Entries(
-        means=with_derivative_of_average(frame.lift(leaves.mean), leaves.member, x, weight),
+        means=_as_average(frame.lift(leaves.mean), leaves.member, x, weight),
         sigmas=leaves.sigma,
         support=jax.lax.fori_loop(0, forest.count, weigh, jnp.zeros_like(leaves.mass)),
         valid=forest.real,
         spreads=root(leaves.variance * span / frame.dim),
         thresholds=root(gate(span) * leaves.variance),
     )
+
+
+@jax.custom_jvp
+def _as_average(means: Array, member: Array, x: Array, weight: Array) -> Array:
+    """`means`, known to average the rows that the packed bits `member` mark, and differentiated as such."""
+    return means
+
+
+@_as_average.defjvp
+def _average_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    means, member, x, weight = primals
+    marks = jnp.unpackbits(member, axis=1, count=len(x)).astype(x.dtype)
+    moved = dot(marks * weight, tangents[2]) + dot(marks * tangents[3], x) - dot(marks, tangents[3])[:, None] * means
+    return means, moved * divide(jnp.ones(()), dot(marks, weight))[:, None]

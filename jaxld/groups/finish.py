@@ -1,6 +1,8 @@
 """The last pass: each piece's moments over all of the caller's rows. Derivatives flow through here alone."""
 
+import math
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +10,10 @@ from jaxtyping import Array, Float, Int
 
 from jaxld._linalg import divide, root, squared_norm
 from jaxld._rows import Rows
-from jaxld._sample import Frame, Sample, fold_rows
+from jaxld._sample import Frame, Sample
 from jaxld.groups.pieces import Pieces, Shape, assign, gate
 
+Carry = TypeVar("Carry")
 _BINS_PER_OCTAVE = 64
 
 
@@ -49,6 +52,31 @@ def within(pieces: Pieces, thresholds: Array, x: Float[Array, "rows dim"], label
     return jnp.where(root(squared_norm(x - pieces.centre[label])) <= thresholds[label], label, pieces.slots)
 
 
+def _fold_rows(update: Callable[[Carry, Array, Array], Carry], start: Carry, rows: Rows, frame: Frame) -> Carry:
+    """Pass all the caller's rows, cleaned, through `update(carry, x, weight)` in blocks that fit the cache.
+
+    A block takes equally from each device's rows, so sharded data stays where it is.
+    """
+    count, dim = rows.x.shape
+    lanes = math.gcd(count, jax.device_count())
+    length = count // lanes
+    blocks = -(-length // max(2**19 // dim, 1024))
+    size = min(-(-length // (1024 * blocks)) * 1024, length)
+    blocks = -(-length // size)
+
+    def step(carry: Carry, first: Array) -> tuple[Carry, None]:
+        begin = jnp.minimum(first, length - size)  # the last block overlaps the one before it
+
+        def cut(array: Array) -> Array:
+            block = jax.lax.dynamic_slice_in_dim(array.reshape(lanes, length, *array.shape[1:]), begin, size, axis=1)
+            return block.reshape(lanes * size, *array.shape[1:])
+
+        x, weight = frame.clean(*jax.tree.map(cut, (rows.x, rows.weight)))
+        return update(carry, x, jnp.where(jnp.tile(begin + jnp.arange(size) >= first, lanes), weight, 0)), None
+
+    return jax.lax.scan(step, start, size * jnp.arange(blocks))[0]
+
+
 def finish(rows: Rows, frame: Frame, pieces: Pieces, label_of: Callable[[Array], Array]) -> Pieces:
     """Hard averages of the rows that `label_of` gives to each piece, in the caller's dimensions and working units."""
     slots, pivots = pieces.slots, frame.lift(pieces.centre)
@@ -59,7 +87,7 @@ def finish(rows: Rows, frame: Frame, pieces: Pieces, label_of: Callable[[Array],
         terms = weight, weight[:, None] * y, weight * squared_norm(y)
         return tuple(old + jax.ops.segment_sum(term, label, slots) for old, term in zip(sums, terms, strict=True))
 
-    mass, first, second = fold_rows(add, (jnp.zeros(slots), jnp.zeros_like(pivots), jnp.zeros(slots)), rows, frame)
+    mass, first, second = _fold_rows(add, (jnp.zeros(slots), jnp.zeros_like(pivots), jnp.zeros(slots)), rows, frame)
     move = divide(first, mass[:, None])
     return Pieces(pivots + move, jnp.maximum(divide(second, mass) - squared_norm(move), 0) / frame.dim, mass)
 
