@@ -68,8 +68,9 @@ def test_skewed_and_elongated_classes_stay_whole_above_flat_noise(seed):
     assert adjusted_rand_score(np.arange(1800) // 600, labels[:1800]) > 0.9
 
 
-def test_many_dimensions():
-    data = datasets.spherical_mixture(KEY, ROWS, 300, 4, 12, junk=0.1)
+@pytest.mark.parametrize("seed", [0, 6, 7])
+def test_many_dimensions(seed):
+    data = datasets.spherical_mixture(jax.random.key(seed), ROWS, 300, 4, 12, junk=0.1)
     assert_matches(jaxld.learn_mixture(data.x, ALPHA, key=KEY), data, tolerance=0.2)
 
 

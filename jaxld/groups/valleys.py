@@ -74,10 +74,13 @@ def _alike(field: Field, block: Pieces, whole: Pieces, gaps: Array, log_ratio: A
     """
     own = block[:, None]
     noise = row_mass(field.weight) * whole.dim * (divide(own.variance, own.mass) + divide(whole.variance, whole.mass))
-    concentric = gaps - 2 * noise < jnp.maximum(own.variance, whole.variance) * _inside(whole.dim)
+    offset = (gaps - 2 * noise) / jnp.maximum(own.variance, whole.variance)
     light = jnp.where(log_ratio > 0, whole.mass, own.mass) < HEAVY * field.share
+    limit = jnp.select([light & (offset < 0.25), offset < _inside(whole.dim)], [12, MUCH_WIDER], 3)
     clump = jnp.sign(own.variance - whole.variance) * (whole.height - own.height) < jnp.log(3)
-    return clump | (jnp.abs(log_ratio) <= 2 * jnp.log(jnp.where(concentric, jnp.where(light, 12, MUCH_WIDER), 3)))
+    # Crumbs give scattered junk a fine grain, but it is still both lighter and much wider than a class.
+    widening = jnp.sign(whole.mass - own.mass) * jnp.log(own.variance / whole.variance)
+    return (clump | (jnp.abs(log_ratio) <= 2 * jnp.log(limit))) & (widening <= 2 * jnp.log(MUCH_WIDER))
 
 
 def _inside(dim: int) -> float:
@@ -110,14 +113,19 @@ def _has_valley(field: Field, members: Members, whole: Pieces, pair: Int[Array, 
         jnp.stack([place, outwards]).reshape(2, -1), weight.ravel(), bars
     )
     # A few rows can show nothing significant and still be apart. Two halves of a slab are 3.46 deviations apart.
-    middles = divide(jnp.sum(weight * place, axis=1), weight.sum(1))
-    scatter = divide(jnp.sum(weight * (place - middles[:, None]) ** 2), weight.sum())
-    distinct = middles[1] - middles[0] > 0.4  # else the line is mostly the centres' own noise
-    separation = jnp.where(distinct, (middles[1] - middles[0]) / root(scatter), 0)
+    distinct, separation = _separation(place, weight)
+    separation = jnp.where(distinct > 0.4, separation, 0)  # else the line is mostly the centres' own noise
     apart = (significant[0] & (separation > 2.5)) | ((depth[0] < 0.5) & (separation > 4.2) & ~nested)
     # Outwards, only many dimensions keep two widths apart; in few, a class's own tails leave such gaps.
     shells = both.dim * jnp.log(both.variance[1] / both.variance[0]) ** 2 > 25
-    return apart | (shells & significant[1] & (depth[1] < 0.1))
+    return apart | (shells & (significant[1] | (_separation(outwards, weight)[1] > 8)) & (depth[1] < 0.1))
+
+
+def _separation(place: Float[Array, "2 rows"], weight: Float[Array, "2 rows"]) -> tuple[Array, Array]:
+    """How far the second group's average place is past the first's: plainly, and in pooled deviations."""
+    middles = divide(jnp.sum(weight * place, axis=1), weight.sum(1))
+    scatter = divide(jnp.sum(weight * (place - middles[:, None]) ** 2), weight.sum())
+    return middles[1] - middles[0], (middles[1] - middles[0]) / root(scatter)
 
 
 def _dips(place: Float[Array, " rows"], weight: Float[Array, " rows"], bar: Array) -> tuple[Array, Array]:
