@@ -1,4 +1,4 @@
-"""Checks of the estimators' options, made before anything is allocated."""
+"""Checks of the public functions' options, made before anything is allocated."""
 
 import math
 import numbers
@@ -46,10 +46,28 @@ def check_sigma(value: Any) -> Any:
     return sigma
 
 
-def check_count(name: str, value: Any) -> int | None:
-    if value is not None and not (isinstance(value, numbers.Integral) and int(value) >= 1):
-        raise ValueError(f"{name} must be a Python integer of at least 1, or None, not {value!r}.")
-    return None if value is None else int(value)
+def check_alpha(alpha: float, largest: float = 1) -> None:
+    if not 0 < alpha <= largest:
+        raise ValueError(f"alpha must be in (0, {largest}], not {alpha}.")
+
+
+def check_positive(**values: float) -> None:
+    for name, value in values.items():
+        if not 0 < value < math.inf:
+            raise ValueError(f"{name} must be positive and finite, not {value}.")
+
+
+def check_counts(**counts: Any) -> None:
+    for name, count in counts.items():
+        if not (isinstance(count, numbers.Integral) and int(count) >= 1):
+            raise ValueError(f"{name} must be a Python integer of at least 1, not {count!r}.")
+
+
+def optional_count(name: str, value: Any) -> int | None:
+    if value is None:
+        return None
+    check_counts(**{name: value})
+    return int(value)
 
 
 def require_size_if_traced(size: int | None, arrays: Any) -> None:

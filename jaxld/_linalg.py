@@ -1,10 +1,11 @@
 """Matrix products, distances and eigensolvers."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 LANCZOS_STEPS = 32
 
@@ -34,27 +35,51 @@ def normalise(x: Float[Array, "... dim"]) -> Float[Array, "... dim"]:
     return divide(x, root(squared_norm(x))[..., None])
 
 
-def squared_distances(
-    centres: Float[Array, "k dim"], x: Float[Array, "rows dim"], *, among: bool = False
-) -> Float[Array, "k rows"]:
-    """All squared distances, each to a small relative error however far the centres lie apart.
+class Anchored(NamedTuple):
+    """Points with their offsets from a pivot, ready for `squared_distances`."""
 
-    One matrix product about the first centre does the work. It cancels badly for a row that is much nearer to its
-    centre than to the first, so such centres are redone by direct differences. If the centres are
-    `among` the rows, each one's distance to itself is left rough.
+    points: Float[Array, "count dim"]
+    pivot: Float[Array, " dim"]
+    offsets: Float[Array, "count dim"]
+    lengths: Float[Array, " count"]  # squared
+
+    @classmethod
+    def at(cls, pivot: Array, points: Array) -> "Anchored":
+        offsets = points - pivot
+        return cls(points, pivot, offsets, squared_norm(offsets))
+
+
+def squared_distances(
+    centres: Float[Array, "k dim"], rows: Anchored, smallest: Float[Array, " k"] | None = None
+) -> Float[Array, "k rows"]:
+    """All squared distances, with errors that are small beside each centre's `smallest` one of interest.
+
+    One matrix product about the pivot does the work. It cancels badly for a row that is much nearer to its centre
+    than to the pivot, so such centres are redone by direct differences. Without `smallest`, the centres are among
+    the rows, and every distance is of interest but a centre's own.
     """
-    offsets, y = centres - centres[0], x - centres[0]
-    lengths = squared_norm(offsets)
-    squares = lengths[:, None] + squared_norm(y) - 2 * dot(offsets, y.T)
-    limit = 8192 * jnp.finfo(x.dtype).eps * lengths
-    unresolved = jnp.sum(squares < limit[:, None], axis=1, dtype=x.dtype) > 1 if among else squares.min(1) < limit
+    own = Anchored.at(rows.pivot, centres)
+    products, lengths = dot(-2 * own.offsets, rows.offsets.T), own.lengths[:, None] + rows.lengths
+    limit = 8192 * jnp.finfo(centres.dtype).eps * own.lengths
+    if smallest is None:
+        unresolved = jnp.sum(products + lengths < limit[:, None], axis=1, dtype=centres.dtype) > 1
+    else:
+        unresolved = smallest < limit
 
     def redo(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        squares, unresolved = state
-        j = jnp.argmax(unresolved)
-        return squares.at[j].set(squared_norm(x - centres[j])), unresolved.at[j].set(False)
+        products, left = state
+        j = jnp.argmax(left).astype(jnp.uint32)  # unsigned, so that indexing needs no code for negatives
+        exact = squared_norm(rows.points - centres[j])
+        return jax.lax.dynamic_update_index_in_dim(products, exact, j, 0), left & (jnp.arange(len(left)) != j)
 
-    return jax.lax.while_loop(lambda state: state[1].any(), redo, (squares, unresolved))[0]
+    products = jax.lax.while_loop(lambda state: state[1].any(), redo, (products, unresolved))[0]
+    return jnp.maximum(products + jnp.where(unresolved[:, None], 0, lengths), 0)
+
+
+def peak(scores: Float[Array, "k rows"]) -> tuple[Float[Array, " rows"], Int[Array, " rows"]]:
+    """Each column's maximum and its first place. On CPU two plain reductions are several times faster than argmax."""
+    top, places = scores.max(0), jnp.arange(len(scores), dtype=scores.dtype)[:, None]
+    return top, jnp.where(scores >= top, places, len(scores) - 1).min(0).astype(int)
 
 
 def top_eigenpairs(matrix: Float[Array, "n n"], count: int) -> tuple[Float[Array, " k"], Float[Array, "k n"]]:
@@ -87,21 +112,3 @@ def lanczos(
     basis, projected, _ = jax.lax.fori_loop(0, LANCZOS_STEPS, extend, start)
     values, mixes = top_eigenpairs(projected, count)
     return values, normalise(dot(mixes, basis))
-
-
-def principal_axes(
-    y: Float[Array, "rows dim"], count: int, key: PRNGKeyArray, mean: Float[Array, " dim"]
-) -> Float[Array, "k dim"]:
-    """As rows, about the top `count` eigenvectors of y.T y - mean mean.T; by subspace iteration if that is large."""
-    dim = y.shape[1]
-    if dim <= max(256, 2 * count):
-        return top_eigenpairs(dot(y.T, y) - mean[:, None] * mean, count)[1]
-
-    def apply(axes: Array) -> Array:
-        return dot(dot(axes, y.T), y) - dot(axes, mean)[:, None] * mean
-
-    def sharpen(_: Array, axes: Array) -> Array:
-        return jnp.linalg.qr(normalise(apply(axes)).T)[0].T
-
-    axes = jax.lax.fori_loop(0, 5, sharpen, jax.random.normal(key, (count, dim)))
-    return dot(top_eigenpairs(dot(apply(axes), axes.T), count)[1], axes)

@@ -47,6 +47,7 @@ class Sample(eqx.Module):
     step: Float[Array, ""]  # a row of weight w was drawn with probability w / step; zero if all were kept
     sigma: Float[Array, ""] | None
     frame: Frame
+    whole: bool = eqx.field(static=True)  # whether it begins with all of the caller's rows
 
 
 def sample_size(rows: Rows, share: float) -> int:
@@ -54,6 +55,13 @@ def sample_size(rows: Rows, share: float) -> int:
     count, dim = rows.x.shape
     wanted = math.ceil(max(min(max(2000, 16 * dim) / share, 2**18), max(200, 4 * dim) / share))
     return count if count <= 1.5 * wanted else bucket(wanted, 4)
+
+
+@jax.jit(static_argnames="count")
+def working_keys(key: PRNGKeyArray, count: int) -> list[PRNGKeyArray]:
+    """Keys of a generator that compiles to one kernel for each draw, where on CPU the default takes ten."""
+    seed = jax.random.bits(key, (2,), jnp.uint32)
+    return list(jax.random.split(jax.random.wrap_key_data(seed, impl="philox4x32"), count))
 
 
 def draw(
@@ -100,7 +108,7 @@ def take_sample(
         frame = Frame(unit, jnp.linalg.qr(x.T)[0], frame.total, sound, frame.dim)
     extra = max(bucket(size, 1 if size <= 4096 else 4), 256) - size if padded else 0
     x = jnp.pad(frame.project(x), ((0, extra), (0, 0)))
-    return Sample(x, jnp.pad(weight, (0, extra)), jnp.pad(index, (0, extra)), step, sigma, frame)
+    return Sample(x, jnp.pad(weight, (0, extra)), jnp.pad(index, (0, extra)), step, sigma, frame, size == len(given))
 
 
 def _magnitudes(x: Float[Array, "rows dim"]) -> Float[Array, " rows"]:

@@ -1,8 +1,7 @@
-"""Where rows are kept: across a mesh of devices, and in the CPU's cache."""
+"""Rows that are spread over a mesh of devices."""
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -13,12 +12,6 @@ from jaxtyping import Array
 from jaxld._result import is_traced
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def cache_rows(x: Array) -> int:
-    """How many rows to work on at a time. An accelerator wants them all, and so does a mesh, which holds them apart."""
-    whole = len(x) % 1024 or jax.default_backend() != "cpu" or not jax.typeof(x).sharding.mesh.empty
-    return len(x) if whole else math.gcd(len(x), 2048)
 
 
 def replicate(tree: Any, like: Array) -> Any:

@@ -9,7 +9,7 @@ import jax
 
 # On CPU each program holds hundreds of memory maps, and Linux kills a process at 65,530 of them. JAX's own cache
 # never lets go, so about twenty fits of differently shaped data would crash.
-PROGRAMS = 64
+PROGRAMS = 80
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 

@@ -4,13 +4,56 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from jaxld._linalg import divide, dot, normalise, root, squared_norm
+from jaxld._blocks import map_rows, sum_rows
+from jaxld._linalg import divide, dot, normalise, root, squared_norm, top_eigenpairs
+
+DENSE = 256  # up to this dimension a covariance is cheaper to form than to apply
 
 
 def average(x: Float[Array, "rows dim"], weight: Float[Array, " rows"]) -> Float[Array, " dim"]:
     """The weighted mean, summed about one of the rows so that a common offset costs no precision."""
     pivot = x[jnp.argmax(weight)]
-    return pivot + divide(dot(weight, x - pivot), weight.sum())
+    return pivot + divide(sum_rows(lambda weight, x: dot(weight, x - pivot), weight, x), weight.sum())
+
+
+def covariance(
+    x: Float[Array, "rows dim"], shares: Float[Array, " rows"], centre: Float[Array, " dim"]
+) -> tuple[Float[Array, " dim"], Float[Array, "dim dim"]]:
+    """The mean's offset from `centre`, which should be small, and the covariance."""
+
+    def term(shares: Array, x: Array) -> tuple[Array, Array]:
+        scaled = (x - centre) * jnp.sqrt(shares)[:, None]
+        return dot(jnp.sqrt(shares), scaled), dot(scaled.T, scaled)
+
+    shift, second = sum_rows(term, shares, x)
+    return shift, second - shift[:, None] * shift
+
+
+def principal_axes(
+    x: Float[Array, "rows dim"], shares: Float[Array, " rows"], centre: Array, count: int, key: PRNGKeyArray
+) -> tuple[Float[Array, " dim"], Float[Array, " k"], Float[Array, "k dim"]]:
+    """`covariance`'s offset, and about its top `count` eigenpairs; by subspace iteration if it is large."""
+    dim = x.shape[1]
+    if dim <= max(DENSE, 2 * count):
+        shift, matrix = covariance(x, shares, centre)
+        return shift, *top_eigenpairs(matrix, count)
+    y = (x - centre) * jnp.sqrt(shares)[:, None]
+    shift = dot(jnp.sqrt(shares), y)
+
+    def apply(axes: Array) -> Array:
+        return dot(dot(axes, y.T), y) - dot(axes, shift)[:, None] * shift
+
+    def sharpen(_: Array, axes: Array) -> Array:
+        return jnp.linalg.qr(normalise(apply(axes)).T)[0].T
+
+    axes = jax.lax.fori_loop(0, 5, sharpen, jax.random.normal(key, (count, dim)))
+    variances, mixes = top_eigenpairs(dot(apply(axes), axes.T), count)
+    return shift, variances, dot(mixes, axes)
+
+
+def squares_from(x: Float[Array, "rows dim"], centre: Float[Array, " dim"]) -> Float[Array, " rows"]:
+    """Each row's squared distance."""
+    return map_rows(lambda x: squared_norm(x - centre), x)
 
 
 def effective_count(weight: Float[Array, " rows"]) -> Float[Array, ""]:

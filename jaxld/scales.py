@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxld._linalg import squared_distances, squared_norm
+from jaxld._linalg import Anchored, squared_distances, squared_norm
 from jaxld._sample import choose
 from jaxld._stats import quantile, widest_spread
 
@@ -22,7 +22,7 @@ def neighbour_distances(
 
     def for_block(block: Array) -> Array:
         return jax.vmap(lambda squares: quantile(jnp.maximum(squares, 0), weight, mass))(
-            squared_distances(block, x, among=True)
+            squared_distances(block, Anchored.at(block[0], x))
         )
 
     blocks = math.ceil(len(probes) / 32)

@@ -10,10 +10,14 @@ import argparse
 import functools
 import importlib.util
 import multiprocessing
+import os
 import resource
+import subprocess
+import sys
 import time
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -24,7 +28,8 @@ from sklearn.mixture import GaussianMixture
 
 import jaxld
 from jaxld import datasets, multifilter
-from jaxld.groups.pieces import Pieces, assign, refit
+from jaxld.groups.em import assign, refit
+from jaxld.groups.pieces import Pieces
 
 KEY = jax.random.key(0)
 DECODE = {name: (20_000, 64, 0.05) for name in ("decoys", "far_junk", "fog", "spikes", "crumbs", "line")}
@@ -95,22 +100,27 @@ def peers(with_hdbscan: bool) -> dict[str, Callable[[np.ndarray, int, float], An
     return found | ({"HDBSCAN": lambda x, _, share: hdbscan_centres(x, share)} if with_hdbscan else {})
 
 
+def worst_error(centres: Any, means: Any, sigmas: Any) -> float:
+    return (np.linalg.norm(np.asarray(means)[:, None] - np.asarray(centres), axis=-1).min(1) / sigmas).max()
+
+
+def describe(centres: Any, means: Any, sigmas: Any, took: float) -> str:
+    """The worst true mean's error in its sigma, the number of centres, and the warm time."""
+    return f"{worst_error(centres, means, sigmas):.2f}, {len(np.unique(centres, axis=0))}, {took:.2f} s"
+
+
 def compare(problems: list[tuple], methods: dict[str, Callable[..., Any]]) -> None:
-    """Each cell is the worst true mean's error in its sigma, the number of centres, and the warm time."""
     header("problem", "oracle", *methods)
     times = []
     for name, x, labels, means, sigmas, count, share in problems:
-
-        def error(centres: Any, means: Any = means, sigmas: Any = sigmas) -> float:
-            return (np.linalg.norm(means[:, None] - np.asarray(centres), axis=-1).min(1) / sigmas).max()
-
         cells = []
         for method, fit in methods.items():
             compiled = "jax" in method
             took, centres = timed(functools.partial(fit, x, count, share), 3 if "jaxld" in method else 1, compiled)
-            cells.append(f"{error(centres):.2f}, {len(np.unique(centres, axis=0))}, {took:.2f} s")
+            cells.append(describe(centres, means, sigmas, took))
             times.append(took)
-        row(name, f"{error([x[labels == j].mean(0) for j in range(len(means))]):.2f}", *cells)
+        oracle = [x[labels == j].mean(0) for j in range(len(means))]
+        row(name, f"{worst_error(oracle, means, sigmas):.2f}", *cells)
     typical = dict(zip(methods, np.exp(np.log(times).reshape(len(problems), -1).mean(0)), strict=True))
     row("time / GaussianMixture's", "", *(f"{took / typical['GaussianMixture']:.2f}" for took in typical.values()))
 
@@ -161,6 +171,10 @@ def cold() -> None:
     for name in ("list_decode", "learn_mixture", "robust_mean"):
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             row(*pool.apply(first_call, (name,)))
+    command = [sys.executable, Path(__file__).with_name("quickstart.py")]
+    uncached = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+    took = timed(lambda: subprocess.run(command, env=uncached, capture_output=True, check=True), warm_up=False)[0]
+    row("the whole quickstart", f"{took:.1f} s", "", "")
 
 
 def stages() -> None:
@@ -170,13 +184,13 @@ def stages() -> None:
     bandwidth = long.nbytes / timed(functools.partial(jax.jit(jnp.sum), long))[0]
     x, weight = jax.random.normal(KEY, (rows, dim)), jnp.full(rows, 1 / rows)
     subset = multifilter.Subset.of(x, weight, 1.0, 1.0, multifilter.Tails.of(weight, 0.05, dim))
-    pieces, fit, label = Pieces(x[:64] / 2, jnp.ones(64), jnp.ones(64) / 64), jax.jit(refit), jax.jit(assign)
+    pieces, fit, shape = Pieces(x[:64] / 2, jnp.ones(64), jnp.ones(64) / 64), jax.jit(refit), Shape.usual(dim)
     calls = {  # the call, its necessary multiplications for each entry of x, and its necessary passes over x
         "spectral check, degree 1": (lambda: multifilter.spectral_check(subset, 1, KEY), dim, 1),
         "spectral check, degree 2": (lambda: multifilter.spectral_check(subset, 2, KEY), 66 * 2 * dim, 66),
         "BasicMultifilter, 12 directions": (lambda: multifilter.linear_multifilter(subset, jnp.eye(12, dim)), 12, 1),
-        "EM step, 64 pieces": (lambda: fit(pieces, x, weight), 2 * 64, 1),
-        "assignment, 64 pieces": (lambda: label(pieces, x), 64, 1),
+        "EM step, 64 pieces": (lambda: fit(pieces, x, weight, shape), 2 * 64, 1),
+        "assignment, 64 pieces": (lambda: assign(pieces, x, shape), 64, 1),
     }
     header("stage", "time", f"of {flops / 1e9:.0f} GFLOP/s", f"of {bandwidth / 1e9:.0f} GB/s")
     for name, (call, products, passes) in calls.items():
@@ -186,14 +200,18 @@ def stages() -> None:
 
 
 def growth() -> None:
-    base = {"rows": 40_000, "dim": 16, "alpha": 0.05, "degree": 1}
-    changes = [{}, {"rows": 400_000}, {"rows": 4_000_000}, {"dim": 128}, {"alpha": 0.005}, {"degree": 2}, {"degree": 3}]
-    header(*base, "list_decode on `fog`")
-    for change in changes:
+    """One thing at a time, on 0.5 / alpha groups that are 10 apart, and 10% junk."""
+    base = {"rows": 100_000, "dim": 16, "alpha": 0.05, "degree": 1}
+    steps = {"rows": (1_000_000, 10_000_000), "dim": (128, 1024), "alpha": (0.015, 0.005), "degree": (2, 3)}
+    header(*base, "list_decode", "learn_mixture")
+    for change in [{}, *({name: value} for name, values in steps.items() for value in values)]:
         rows, dim, alpha, degree = (base | change).values()
-        x = datasets.corrupted_gaussian(KEY, rows, dim, alpha, "fog").x
-        took = timed(functools.partial(jaxld.list_decode, x, alpha, sigma=1.0, degree=degree, key=KEY), 2)[0]
-        row(f"{rows:,}", dim, alpha, degree, f"{took:.2f} s")
+        data = datasets.spherical_mixture(KEY, rows, dim, round(0.5 / alpha), 10, junk=0.1)
+        x, cells = jax.device_put(data.x), []
+        for fit in (functools.partial(jaxld.list_decode, sigma=1.0), jaxld.learn_mixture):
+            took, result = timed(functools.partial(fit, x, alpha, degree=degree, key=KEY), 2)
+            cells.append(describe(result.means, data.model.means, 1, took))
+        row(f"{rows:,}", dim, alpha, degree, *cells)
 
 
 if __name__ == "__main__":

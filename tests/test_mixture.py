@@ -9,8 +9,9 @@ import jaxld
 from jaxld import SphericalMixture, Status, datasets
 from jaxld._rows import read_rows
 from jaxld._sample import take_sample
+from jaxld.groups.field import Field
+from jaxld.groups.members import Members
 from jaxld.groups.pieces import Pieces
-from jaxld.groups.search import Field
 from jaxld.mixture import reduce_dimension
 from jaxld.mixture.hypotheses import decode_pieces
 
@@ -90,7 +91,8 @@ def test_degree_two_opens_a_piece_that_degree_one_cannot():
     sample = take_sample(read_rows(x, None, 0.045), 0.045, 1.0, 2048, KEY, padded=True)
     whole = Pieces.empty(128, DIM).put(0, Pieces(sample.x.mean(0), sample.x.var(0).mean(), 1.0))
     field = Field.of(sample.x, sample.weight, 0.045, KEY)
-    opened = [decode_pieces(sample, field, whole, None, degree, KEY) for degree in (1, 2)]
+    members = Members.of(field, whole)
+    opened = [decode_pieces(sample, field, whole, members, None, degree, KEY) for degree in (1, 2)]
     nearest = [np.linalg.norm(pieces.centre[: pieces.end] * sample.frame.unit, axis=1).min() for pieces in opened]
     assert nearest[0] > 5 and nearest[1] < 1
 

@@ -1,12 +1,32 @@
-"""The random shapes from which the generators are built."""
+"""The random source and shapes from which the generators are built."""
 
+import math
 from collections.abc import Callable
 
+import jax
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, PRNGKeyArray
 from numpy.random import Generator
 
 Rows = Float[np.ndarray, "rows dim"]
+
+
+def generator(key: PRNGKeyArray) -> Generator:
+    """A NumPy generator seeded by the key's bits."""
+    advice = "key must be one concrete JAX key, such as jax.random.key(0); generators cannot be traced."
+    try:
+        bits = np.asarray(jax.random.key_data(key))
+    except TypeError as error:
+        raise ValueError(advice) from error
+    if bits.ndim != 1:
+        raise ValueError(advice)
+    return np.random.default_rng(bits)
+
+
+def split_rows(rows: int, alpha: float) -> tuple[int, int]:
+    """How many rows are inliers and how many junk. Rounding up keeps the inliers' share at least alpha."""
+    inliers = math.ceil(alpha * rows * (1 - 1e-12))  # 0.07 * 100 is 7.000000000000001
+    return inliers, rows - inliers
 
 
 def sphere(rng: Generator, count: int, dim: int) -> Rows:

@@ -9,8 +9,18 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 from numpy.random import Generator
 
-from jaxld.datasets._arguments import check_alpha, check_counts, generator, split_rows
-from jaxld.datasets._sampling import Rows, blobs, orthonormal, scatter, shuffle, sphere, touching_balls
+from jaxld._arguments import check_alpha, check_counts
+from jaxld.datasets._sampling import (
+    Rows,
+    blobs,
+    generator,
+    orthonormal,
+    scatter,
+    shuffle,
+    sphere,
+    split_rows,
+    touching_balls,
+)
 from jaxld.datasets.samples import CorruptedSample
 
 

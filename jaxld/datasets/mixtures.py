@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Float, Int, PRNGKeyArray
 from numpy.typing import ArrayLike
 
-from jaxld.datasets._arguments import check_counts, generator
-from jaxld.datasets._sampling import blobs, scatter, touching_balls
+from jaxld._arguments import check_counts
+from jaxld.datasets._sampling import blobs, generator, scatter, touching_balls
 from jaxld.mixture import SphericalMixture
 
 

@@ -14,11 +14,10 @@ from jaxld._sharding import replicate
 from jaxld._stage import stage
 from jaxld.decode.candidates import Candidates
 from jaxld.decode.drivers import Forest
-from jaxld.decode.polish import propose
+from jaxld.decode.polish import Found, propose
 from jaxld.decode.radii import certify
 from jaxld.decode.reduction import Entries, leaves_to_keep, without_duplicates
-from jaxld.groups.pieces import Pieces, gate
-from jaxld.groups.valleys import Groups
+from jaxld.groups.pieces import gate
 from jaxld.multifilter import Tails
 
 
@@ -27,7 +26,7 @@ def assemble(
     rows: Rows,
     sample: Sample,
     forest: Forest,
-    found: tuple[Pieces, Groups, Array] | None,
+    found: Found | None,
     guesses: Float[Array, " guesses"],
     tails: Tails,
     alpha: ArrayLike,
@@ -44,7 +43,7 @@ def assemble(
         leaves = _leaf_entries(rows, sample, forest, sample.weight)
         polished = leaves.only(jnp.zeros_like(leaves.valid)).heaviest(1)
     else:
-        polished, unexplained = propose(rows, sample, *found, guesses, alpha)
+        polished, unexplained = propose(rows, sample, found, guesses, alpha)
         polished = without_duplicates(polished.heaviest(min(2 * length + 2, len(polished.valid))), limit)
         leaves = _leaf_entries(rows, sample, forest, unexplained)
     loose = leaves.support > alpha / 4

@@ -11,16 +11,19 @@ from tqdm import tqdm
 from jaxld import _arguments
 from jaxld._result import shorten, warn_unless_ok
 from jaxld._rows import read_rows
-from jaxld._sample import Sample, sample_size, take_sample
+from jaxld._sample import Sample, sample_size, take_sample, working_keys
 from jaxld._sharding import with_automatic_axes
 from jaxld._stage import bucket
 from jaxld.decode.assemble import assemble
 from jaxld.decode.candidates import Candidates
 from jaxld.decode.drivers import run_compiled, run_worklist
 from jaxld.decode.naive import naive_clustering
-from jaxld.decode.polish import measure, seed_from_leaves
+from jaxld.decode.polish import Found, measure, seed_from_leaves
+from jaxld.groups.em import Shape, assign
+from jaxld.groups.field import Field
+from jaxld.groups.members import Members
 from jaxld.groups.pieces import Pieces
-from jaxld.groups.search import Field, search, settle
+from jaxld.groups.search import search, settle
 from jaxld.groups.shed import shed_junk
 from jaxld.groups.valleys import Groups, join_across_ridges
 from jaxld.multifilter import Tails
@@ -64,7 +67,7 @@ def list_decode(
         progress: show a progress bar, unless `size` is given.
     """
     alpha, sigma = _arguments.check_share("alpha", alpha), _arguments.check_sigma(sigma)
-    size, degree = _arguments.check_count("size", size), _arguments.check_count("degree", degree)
+    size, degree = _arguments.optional_count("size", size), _arguments.optional_count("degree", degree)
     failure_probability = _arguments.check_failure_probability(failure_probability)
     if tails not in ("gaussian", "heavy"):
         raise ValueError(f'tails must be "gaussian" or "heavy", not {tails!r}.')
@@ -74,7 +77,7 @@ def list_decode(
     degree = degree or default_degree(kept_rows, span, alpha)
     check_degree(degree, span)
 
-    keys = list(jax.random.split(key, 7))
+    keys = working_keys(key, 7)
     sample = take_sample(rows, alpha, sigma, kept_rows, keys[0], padded=True)
     _arguments.require_size_if_traced(size, sample)
     model = _tails(sample, alpha, failure_probability, tails == "heavy")
@@ -82,16 +85,18 @@ def list_decode(
 
     def explain(pieces: Pieces, key: PRNGKeyArray) -> tuple[Pieces, Groups, Array, Array]:
         pieces = settle(field, pieces)
-        groups = join_across_ridges(field, pieces, math.inf)
-        return pieces, groups, *measure(sample, field, pieces, groups, key)
+        members = Members.of(field, pieces)
+        groups = join_across_ridges(field, pieces, members, math.inf)
+        return pieces, groups, *measure(sample, field, pieces, members, groups, key)
 
     pieces = Pieces.empty(field.slots, span)
     if polish or sigma is None:
-        pieces = shed_junk(field, search(field, pieces, keys[2]), sample.frame.dim, keys[5])
+        pieces = search(field, pieces, keys[2])
+        pieces = shed_junk(field, pieces, Members.of(field, pieces), sample.frame.dim, keys[5])[0]
     sigmas = explain(pieces, keys[2])[3] if sample.sigma is None else sample.sigma[None]
 
     capacity = min(bucket(4 / alpha + 16), 1024) * (2 if sigma is None else 1)
-    batch_size = min(len(field.x), 4 * field.batch_size)
+    batch_size = len(field.wide_batch[0])
     roots = naive_clustering(sample.x, sample.weight, sigmas, model, keys[3], capacity=capacity, batch_size=batch_size)
     problem, tree = (sample.x, sample.weight, roots, model, keys[4]), None
     if size is None:
@@ -101,7 +106,10 @@ def list_decode(
     else:
         forest = run_compiled(*problem, degree=degree, capacity=capacity)
 
-    found = explain(seed_from_leaves(pieces, forest, alpha), keys[6])[:3] if polish else None
+    found = None
+    if polish:
+        pieces, groups, spreads, _ = explain(seed_from_leaves(pieces, forest, alpha), keys[6])
+        found = Found(pieces, groups, spreads, assign(pieces, sample.x, Shape.generous(span)))
     length = size or bucket(4 / alpha + 8)
     result = assemble(rows, sample, forest, found, sigmas, model, alpha, length)
     if size is None:

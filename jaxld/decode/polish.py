@@ -1,32 +1,46 @@
 """Polishing: turn pieces into estimates, and into guesses of sigma. The tree's radii do not depend on it."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from jaxld._blocks import map_rows
 from jaxld._linalg import divide, root, squared_norm
 from jaxld._rows import Rows
-from jaxld._sample import Sample, draw
+from jaxld._sample import Sample
 from jaxld._stage import stage
 from jaxld._stats import widest_spread
 from jaxld.decode.drivers import Forest
 from jaxld.decode.reduction import Entries
-from jaxld.groups.finish import claim, finish, junk_thresholds, outer_distances, pool
-from jaxld.groups.pieces import HEAVY, Pieces, assign, worth_of_split
-from jaxld.groups.search import Field
+from jaxld.groups.em import Labels, Shape, assign
+from jaxld.groups.field import Field
+from jaxld.groups.finish import finish, outer_distances, pool
+from jaxld.groups.members import Members
+from jaxld.groups.pieces import HEAVY, Pieces, worth_of_split
 from jaxld.groups.valleys import Groups
 from jaxld.scales import guess_sigmas, neighbourhood_spreads
 
 
+class Found(NamedTuple):
+    """What the search found."""
+
+    pieces: Pieces
+    groups: Groups
+    spreads: Float[Array, " groups+pieces"]  # from `measure`
+    labels: Labels  # of the sample, by `Shape.generous`
+
+
 @stage()
-def measure(sample: Sample, field: Field, pieces: Pieces, groups: Groups, key: PRNGKeyArray) -> tuple[Array, Array]:
+def measure(
+    sample: Sample, field: Field, pieces: Pieces, members: Members, groups: Groups, key: PRNGKeyArray
+) -> tuple[Array, Array]:
     """The widest spread of each group, then each piece, if it is worth proposing, else infinity; and sigma guesses."""
-    keys, dim = jax.random.split(key, 3), sample.frame.dim
-    index, weight, _ = draw(field.weight, 4 * field.batch_size, keys[0])
-    x, whole = field.x[index], groups.whole[groups.owner]
-    label = assign(pieces, x)
+    keys, dim, (index, weight) = jax.random.split(key), sample.frame.dim, field.wide_batch
+    x, label, whole = field.x[index], members.label[index], groups.whole[groups.owner]
     labels = jnp.stack([jnp.append(groups.owner, pieces.slots)[label], label])
-    spreads = jax.lax.map(lambda label: widest_spread(x, weight, label, pieces.slots, dim, keys[1])[0], labels).ravel()
+    spreads = jax.lax.map(lambda label: widest_spread(x, weight, label, pieces.slots, dim, keys[0])[0], labels).ravel()
 
     # A piece is proposed beside its group only if it stands out from the rest, as no part of one Gaussian does.
     part = divide(pieces.mass, whole.mass)
@@ -41,7 +55,7 @@ def measure(sample: Sample, field: Field, pieces: Pieces, groups: Groups, key: P
     if sample.sigma is not None:
         return spreads, sample.sigma[None]
     unexplained = (label == pieces.slots) | (whole.mass[label] < 0.9 * field.share)
-    suspected = neighbourhood_spreads(x, weight, unexplained, field.share, dim, keys[2])
+    suspected = neighbourhood_spreads(x, weight, unexplained, field.share, dim, keys[1])
     return spreads, guess_sigmas(spreads, jnp.maximum(suspected, 1e-12))
 
 
@@ -54,17 +68,20 @@ def seed_from_leaves(pieces: Pieces, forest: Forest, share: ArrayLike) -> Pieces
 
 
 def propose(
-    rows: Rows, sample: Sample, pieces: Pieces, groups: Groups, spread: Array, guesses: Array, share: ArrayLike
+    rows: Rows, sample: Sample, found: Found, guesses: Array, share: ArrayLike
 ) -> tuple[Entries, Float[Array, " rows"]]:
     """An average over all the caller's rows for each group and piece, and the weight in the sample that none explains.
 
     This holds ListReduction's support test: an entry is valid only if it is heavy enough, and tight enough.
     """
-    thresholds = junk_thresholds(sample, pieces)
-    single = finish(rows, sample.frame, pieces, lambda x: claim(pieces, thresholds, x))
+    pieces, groups, spread, labels = found
+    thresholds = outer_distances(pieces, labels, sample.weight)[0]
+    label, shape = labels.within(thresholds), Shape.generous(pieces.dim)
+    single = finish(rows, sample, pieces, label, lambda x: assign(pieces, x, shape).within(thresholds))
     both = jax.tree.map(lambda *halves: jnp.concatenate(halves), pool(single, groups.owner), single)
-    label, owner = claim(pieces, thresholds, sample.x), jnp.append(groups.owner, pieces.slots)
-    reach = outer_distances(groups.whole, sample.x, sample.weight, owner[label])[1]
+    group = jnp.append(groups.owner, pieces.slots)[label]
+    distance = map_rows(lambda x, group: root(squared_norm(x - groups.whole.centre[group])), sample.x, group)
+    reach = outer_distances(groups.whole, Labels(group, distance), sample.weight)[1]
     tight = jnp.isfinite(spread) if sample.sigma is None else spread <= 1.3 * sample.sigma
     # The guesses were made from an earlier measurement of the same spreads, so allow for its noise.
     rung = jnp.minimum(jnp.sum(1.15 * guesses < spread[:, None], axis=1), jnp.isfinite(guesses).sum() - 1)

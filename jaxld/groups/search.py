@@ -6,44 +6,20 @@ Nothing here is proved, and nothing needs to be: the pieces only propose where t
 import math
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Int, PRNGKeyArray
 
-from jaxld._linalg import divide, squared_distances, squared_norm
-from jaxld._sample import choose, draw
-from jaxld._stage import bucket, stage
+from jaxld._linalg import Anchored, divide, squared_distances
+from jaxld._stage import stage
 from jaxld._stats import effective_count
-from jaxld.groups.pieces import BLOCK, Pieces, assign, fold_blocks, join_pairs, refit, row_mass, worth_of_split
-from jaxld.groups.ties import copies, untie
+from jaxld.groups.em import Shape, assign, refit
+from jaxld.groups.field import Field
+from jaxld.groups.pieces import BLOCK, Pieces, best_piece, fold_blocks, join_pairs, row_mass, worth_of_split
 
 MAX_ROUNDS = 16
 NEIGHBOURS = 32  # the most that seed a piece
 MERGE_BELOW = 0.6  # of the cost of naming a piece; under 1, so that groups which overlap are not yet joined
-
-
-class Field(eqx.Module):
-    """The rows to be explained, and the least weight `share` of a group that must be found."""
-
-    x: Float[Array, "rows dim"]
-    weight: Float[Array, " rows"]
-    share: Float[Array, ""]
-    copies: Float[Array, ""]
-    slots: int = eqx.field(static=True)
-    batch_size: int = eqx.field(static=True)
-
-    @classmethod
-    def of(cls, x: Array, weight: Array, share: float, key: PRNGKeyArray, least_slots: int = 0) -> "Field":
-        slots = bucket(max(min(6 / share, len(x)), least_slots, 4 * BLOCK))
-        batch_size = min(len(x), max(2048, bucket(50 / share, 2)))
-        x = untie(x, weight, key) if x.shape[1] <= 8 else x  # in many dimensions rows rarely tie
-        return cls(x, weight, jnp.asarray(share, float), copies(x, weight), slots, batch_size)
-
-    def batch(self, key: PRNGKeyArray) -> tuple[Float[Array, "batch dim"], Float[Array, " batch"]]:
-        """Fresh rows for each step keep a piece from fitting its own rows' noise."""
-        index, weight, _ = draw(self.weight, self.batch_size, key)
-        return self.x[index], weight
 
 
 class _Search(NamedTuple):
@@ -58,19 +34,15 @@ def search(field: Field, start: Pieces, key: PRNGKeyArray) -> Pieces:
     """Pieces that explain `field`, grown from `start`."""
 
     def one_round(state: _Search) -> _Search:
-        keys = jax.random.split(jax.random.fold_in(key, state.rounds), 3)
-        pieces = _add_seeds(field, state.pieces, state.calm > 0, keys[0])
+        turn = 11 * state.rounds  # each step of a round has a batch of its own
+        pieces = _add_seeds(field, state.pieces, state.calm > 0, turn, key)
 
         def fit_and_merge(phase: Array, pieces: Pieces) -> Pieces:
             def step(i: Array, pieces: Pieces) -> Pieces:
-                x, weight = field.batch(jax.random.fold_in(keys[1 + phase], i))
-                return refit(pieces, x, weight)
+                return refit(pieces, *field.batch(turn + 1 + 7 * phase + i), Shape.usual(pieces.dim))
 
-            return _merge(
-                field,
-                jax.lax.fori_loop(0, jnp.where(phase, 2, 4 + 3 * _is_cheap(field, pieces)), step, pieces),
-                field.batch_size,
-            )
+            steps = jnp.where(phase, 2, 4 + 3 * _is_cheap(field, pieces))
+            return _merge(field, jax.lax.fori_loop(0, steps, step, pieces), field.batch_size)
 
         pieces = jax.lax.fori_loop(0, 2, fit_and_merge, pieces)
         heavy = jnp.sum(pieces.mass > field.share / 2)
@@ -87,10 +59,9 @@ def search(field: Field, start: Pieces, key: PRNGKeyArray) -> Pieces:
 @stage()
 def settle(field: Field, pieces: Pieces) -> Pieces:
     """Refit and merge on all the field's rows, where a piece too light for a batch can survive."""
-    steps = 1 + (
-        float(field.x.size) * jnp.maximum(pieces.end, BLOCK).astype(float) < 1e8
-    )  # many rows need no second step
-    pieces = jax.lax.fori_loop(0, steps, lambda _, pieces: refit(pieces, field.x, field.weight), pieces)
+    few = float(field.x.size) * jnp.maximum(pieces.end, BLOCK).astype(float) < 1e8  # many rows need no second step
+    shape = Shape.usual(pieces.dim)
+    pieces = jax.lax.fori_loop(0, 1 + few, lambda _, pieces: refit(pieces, field.x, field.weight, shape), pieces)
     return _merge(field, pieces, len(field.x))
 
 
@@ -99,28 +70,25 @@ def _is_cheap(field: Field, pieces: Pieces) -> Array:
     return (pieces.dim <= 8) & (pieces.end * field.batch_size < 4e6)
 
 
-def _add_seeds(field: Field, pieces: Pieces, calm: Array, key: PRNGKeyArray) -> Pieces:
+def _add_seeds(field: Field, pieces: Pieces, calm: Array, turn: Array, key: PRNGKeyArray) -> Pieces:
     """New pieces on the neighbourhoods of random rows: half among all rows, half among the poorly explained."""
-    batch_key, key = jax.random.split(key)
-    x, weight = field.batch(batch_key)
-    dim, label = pieces.dim, assign(pieces, x)
-    scaled = squared_norm(x - pieces.centre[label]) / pieces.variance[label]
-    poor = (label == pieces.slots) | (scaled > dim + 1.5 * math.sqrt(2 * dim))
+    dim, (x, weight) = pieces.dim, field.batch(turn)
+    label, distance = assign(pieces, x, Shape.usual(dim))
+    poor = distance**2 > (dim + 1.5 * math.sqrt(2 * dim)) * pieces.variance[label]
     pools = jnp.stack([jnp.where(poor, weight, 0), weight])
     # Half of the seeds go by weight and half by piece, or the light pieces would never get any.
     by_piece = jax.vmap(lambda pool: divide(pool, jnp.bincount(label, pool, length=pieces.slots + 1)[label]))(pools)
     odds = divide(pools, pools.sum(1, keepdims=True)) + divide(by_piece, by_piece.sum(1, keepdims=True))
-    pools = jnp.repeat(pools, BLOCK // 2, axis=0)
+    pools, below = jnp.repeat(pools, BLOCK // 2, axis=0), jnp.cumsum(odds, axis=1)
 
     def add(i: Array, pieces: Pieces) -> Pieces:
-        row_key, size_key = jax.random.split(jax.random.fold_in(key, i))
-        seeds = x[jax.vmap(lambda odds: choose(odds, BLOCK // 2, row_key))(odds).ravel()]
-        nearness, nearest = jax.lax.top_k(
-            jnp.where(pools > 0, -squared_distances(seeds, x, among=True), -jnp.inf), NEIGHBOURS
-        )
+        draws = jax.random.uniform(jax.random.fold_in(key, turn * pieces.slots + i), (2, BLOCK))
+        seeds = x[jax.vmap(jnp.searchsorted)(below, (1 - draws[0].reshape(2, -1)) * below[:, -1:]).ravel()]
+        squares = squared_distances(seeds, Anchored.at(seeds[0], x))
+        nearness, nearest = jax.lax.top_k(jnp.where(pools > 0, -squares, -jnp.inf), NEIGHBOURS)
         # Small neighbourhoods find tight crumbs of junk, and large ones see through the noise of many dimensions.
         most = jnp.minimum(NEIGHBOURS, 0.8 * field.share / row_mass(weight))
-        size = jnp.maximum(most * 6.0 ** -jax.random.uniform(size_key, (BLOCK, 1)), jnp.clip(most, 3, 5))
+        size = jnp.maximum(most * 6.0 ** -draws[1, :, None], jnp.clip(most, 3, 5))
         used = ((jnp.arange(NEIGHBOURS) < size) & jnp.isfinite(nearness))[..., None]
         count, offsets = used.sum((1, 2)), jnp.where(used, x[nearest] - seeds[:, None], 0)
         shift = divide(offsets.sum(1), count[:, None])
@@ -141,17 +109,21 @@ def _merge(field: Field, pieces: Pieces, rows: int) -> Pieces:
     def one_pass(state: tuple[Pieces, Array]) -> tuple[Pieces, Array]:
         pieces = state[0]
 
-        def update(best: tuple[Array, Array], slots: Array, block: Pieces) -> tuple[Array, Array]:
-            mass = block.mass[:, None] + pieces.mass
-            gaps = block.distances(jnp.where(pieces.mass[:, None] > 0, pieces.centre, block.centre[0]))
-            variances = block.variance[:, None], pieces.variance
-            gain, naming = worth_of_split(block.mass[:, None] / mass, variances, gaps, pieces.dim)
-            ratio = gain / (MERGE_BELOW * naming + noise / mass)
-            allowed = (block.mass[:, None] > 0) & (pieces.mass > 0) & (slots[:, None] != jnp.arange(pieces.slots))
-            ratio = jnp.where(allowed & (ratio < 1), ratio, jnp.inf)
-            return best[0].at[slots].set(ratio.argmin(1)), best[1].at[slots].set(ratio.min(1))
+        def update(best: tuple[Array, Array], own: Array, tile: Pieces) -> tuple[Array, Array]:
+            centres = pieces.anchored(tile.centre)
 
-        partner, cost = fold_blocks(update, (jnp.arange(pieces.slots), jnp.full(pieces.slots, jnp.inf)), pieces)
+            def cheapness(slots: Array, block: Pieces) -> Array:
+                mass, variances = block.mass[:, None] + tile.mass, (block.variance[:, None], tile.variance)
+                gain, naming = worth_of_split(block.mass[:, None] / mass, variances, block.distances(centres), tile.dim)
+                ratio = gain / (MERGE_BELOW * naming + noise / mass)
+                allowed = (block.mass[:, None] > 0) & (tile.mass > 0) & (slots[:, None] != own)
+                return jnp.where(allowed & (ratio < 1), -ratio, -jnp.inf)
+
+            top, partner = best_piece(cheapness, pieces, len(own))
+            return best[0].at[own].set(partner), best[1].at[own].set(-top)
+
+        start = jnp.full(pieces.slots, pieces.slots), jnp.full(pieces.slots, jnp.inf)
+        partner, cost = fold_blocks(update, start, pieces, 4 * BLOCK)
         return join_pairs(pieces, partner, cost)[0], jnp.isfinite(cost).any()
 
     return jax.lax.while_loop(lambda state: state[1], one_pass, (pieces, jnp.asarray(True)))[0].packed()

@@ -7,10 +7,10 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jaxld._linalg import divide, dot, squared_norm
 from jaxld._stage import stage
 from jaxld._stats import average
+from jaxld.groups.field import Field
 from jaxld.groups.members import Members
-from jaxld.groups.pieces import HEAVY, Pieces, assign
-from jaxld.groups.search import Field
-from jaxld.mean import spectral_filter
+from jaxld.groups.pieces import HEAVY, Pieces
+from jaxld.mean.filter import is_plainly_round, spectral_filter
 
 JUNK = 0.3  # the most of a piece that the filter may set apart
 
@@ -28,21 +28,27 @@ def piece_on(x: Float[Array, "rows dim"], weight: Float[Array, " rows"], keep: B
 
 
 @stage("dim")
-def shed_junk(field: Field, pieces: Pieces, dim: int, key: PRNGKeyArray) -> Pieces:
-    """Run `robust_mean`'s filter on each heavy piece. The rows that it rejects become a new piece.
+def shed_junk(field: Field, pieces: Pieces, members: Members, dim: int, key: PRNGKeyArray) -> tuple[Pieces, Members]:
+    """Run `robust_mean`'s filter on each heavy piece. The rows that it rejects leave `members` for a new piece.
 
     Being a piece, they go on competing for rows, and so stay out of the mean in the last pass over all the data.
     """
-    members = Members.of(assign(pieces, field.x), field.weight, pieces.slots)
 
-    def check(slot: Array, checked: Pieces) -> Pieces:
+    def check(slot: Array, state: tuple[Pieces, Array]) -> tuple[Pieces, Array]:
         index, weight = members.take(slot, rows_per_piece(pieces.dim, len(field.x)))
-        x = jnp.where(weight[:, None] > 0, field.x[index], pieces.centre[slot])
-        kept = spectral_filter(x, weight, JUNK * weight.sum(), None, dim, jax.random.fold_in(key, slot), 8).weight > 0
+        centre, slot_key = pieces.centre[slot], jax.random.fold_in(key, slot)
+        x = jnp.where(weight[:, None] > 0, field.x[index], centre)
 
-        def part(checked: Pieces) -> Pieces:
-            return checked.put(slot, piece_on(x, weight, kept)[0]).extended(piece_on(x, weight, ~kept))
+        def part() -> tuple[Pieces, Array]:
+            filtered = spectral_filter(x, weight, centre, JUNK * weight.sum(), None, dim, slot_key, 8)
+            rejected = (filtered.weight == 0) & (weight > 0)
+            return jax.vmap(lambda side: piece_on(x, weight, side)[0])(jnp.stack([~rejected, rejected])), rejected
 
-        return jax.lax.cond(jnp.sum(~kept & (weight > 0)) >= 3, part, lambda same: same, checked)
+        calm = is_plainly_round(x, weight, centre, dim)
+        parts, rejected = jax.lax.cond(calm, lambda: (Pieces.empty(2, pieces.dim), jnp.zeros(len(x), bool)), part)
+        checked = state[0].put(jnp.where(parts.mass[1] > 0, slot, pieces.slots), parts[0]).extended(parts[1:])
+        return checked, state[1].at[index].multiply(~rejected)
 
-    return jax.lax.fori_loop(0, jnp.sum(pieces.mass >= HEAVY * field.share), check, pieces).packed()
+    heavy = jnp.sum(pieces.mass >= HEAVY * field.share)
+    checked, weight = jax.lax.fori_loop(0, heavy, check, (pieces, members.weight))
+    return checked, members._replace(weight=weight)

@@ -22,11 +22,10 @@ def untie(x: Float[Array, "rows dim"], weight: Float[Array, " rows"], key: PRNGK
     return x + jnp.where(rounded, cell, 0) * jax.random.uniform(noise_key, x.shape, minval=-0.5, maxval=0.5)
 
 
-@stage()
 def copies(x: Float[Array, "rows dim"], weight: Float[Array, " rows"]) -> Float[Array, ""]:
     """How often the typical distinct row appears: a mean in which the rows that repeat most count 16 times."""
-    projected = dot(x, jax.random.normal(jax.random.key(0), (x.shape[1], 3))).astype(jnp.float32)
+    projected = dot(x, jnp.sin(jnp.arange(3.0 * x.shape[1]) ** 2 + 1).reshape(-1, 3)).astype(jnp.float32)
     a, b, c = jax.lax.bitcast_convert_type(projected, jnp.uint32).T
-    hashes = jnp.sort(jnp.where(weight > 0, (((a * 69069 + b) * 69069 + c) << 1) | 1, 0))
-    counted = [jnp.sum((hashes > 0) & (hashes != jnp.pad(hashes, (lag, 0))[: len(x)])) for lag in (1, 16)]
+    hashes = jnp.sort(jnp.where(weight > 0, (((a * 69069 + b) * 69069 + c) << 1) | 1, 0), stable=False)
+    counted = [jnp.sum((hashes > 0) & (hashes != jnp.pad(hashes, (lag, 0))[: len(x)]), dtype=float) for lag in (1, 16)]
     return jnp.maximum(counted[1] / jnp.maximum(counted[0], 1), 1)

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxld._linalg import divide, root, squared_norm
+from jaxld._linalg import divide, dot, root, squared_norm
 from jaxld._stage import stage
+from jaxld.groups.field import Field
 from jaxld.groups.members import Members
-from jaxld.groups.pieces import HEAVY, Pieces, assign, fold_blocks, join_pairs, row_mass
-from jaxld.groups.search import Field
+from jaxld.groups.pieces import HEAVY, Pieces, fold_blocks, join_pairs
 
 NEIGHBOURS = 4
 ROWS = 512  # from each side of a pair
@@ -25,44 +25,61 @@ class Groups(NamedTuple):
     owner: Int[Array, " slots"]
 
 
+class _Tests(NamedTuple):
+    """Each group's nearest others, and the cost of joining them: infinite across a valley."""
+
+    others: Int[Array, "slots neighbours"]  # negative where the test is out of date
+    costs: Float[Array, "slots neighbours"]
+
+
 class _State(NamedTuple):
     groups: Groups
     grain: Float[Array, " slots"]  # the mean log variance of a group's pieces
+    tests: _Tests
     merging: Bool[Array, ""]
 
 
 @stage()
-def join_across_ridges(field: Field, pieces: Pieces, widest: ArrayLike) -> Groups:
+def join_across_ridges(field: Field, pieces: Pieces, members: Members, widest: ArrayLike) -> Groups:
     """Merge neighbouring groups, nearest first, until valleys part them all or a union would spread past `widest`."""
-    slots, label = pieces.slots, assign(pieces, field.x)
+    slots, slot = pieces.slots, jnp.arange(pieces.slots)
 
     def one_pass(state: _State) -> _State:
         (whole, owner), grain = state.groups, state.grain
-        members = Members.of(jnp.append(owner, slots)[label], field.weight, slots)
+        pooled, centres = members.pooled(owner), whole.anchored(whole.centre)
 
-        def update(best: tuple[Array, Array], own: Array, block: Pieces) -> tuple[Array, Array]:
-            gaps = block.distances(jnp.where(whole.mass[:, None] > 0, whole.centre, block.centre[0]))
+        def update(tests: _Tests, own: Array, block: Pieces) -> _Tests:
+            gaps = block.distances(centres)
             part = divide(block.mass[:, None], block.mass[:, None] + whole.mass)
             along = part * block.variance[:, None] + (1 - part) * whole.variance + part * (1 - part) * gaps
             alike = _alike(field, block, whole, gaps, grain[own][:, None] - grain)
-            allowed = (block.mass[:, None] > 0) & (whole.mass > 0) & (own[:, None] != jnp.arange(slots)) & alike
+            allowed = (block.mass[:, None] > 0) & (whole.mass > 0) & (own[:, None] != slot) & alike
             nearness, others = jax.lax.top_k(jnp.where(allowed & (along <= widest**2), -gaps, -jnp.inf), NEIGHBOURS)
+            others = jnp.where(jnp.isfinite(nearness), others, own[:, None])
+            matches = others[:, :, None] == tests.others[own][:, None]
+            known = jnp.where(matches, tests.costs[own][:, None], jnp.inf).min(2)
+            stale = (jnp.isfinite(nearness) & ~matches.any(2)).ravel()
+            queue = jnp.argsort(~stale)
 
-            def test(i: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-                pairs = jnp.stack([jnp.full(NEIGHBOURS, own[i]), others[i]], axis=1)
-                parted = jax.vmap(lambda pair: _has_valley(field, members, whole, pair))(pairs)
-                cost = jnp.where(parted, jnp.inf, -nearness[i])
-                return best[0].at[own[i]].set(others[i, cost.argmin()]), best[1].at[own[i]].set(cost.min())
+            def test(i: Array, costs: Array) -> Array:
+                row, column = jnp.divmod(queue[i], NEIGHBOURS)
+                parted = _has_valley(field, pooled, whole, jnp.stack([own[row], others[row, column]]))
+                return costs.at[row, column].set(jnp.where(parted, jnp.inf, -nearness[row, column]))
 
-            live = jnp.argsort(block.mass <= 0)
-            return jax.lax.fori_loop(0, jnp.sum(block.mass > 0), lambda i, best: test(live[i], best), best)
+            costs = jax.lax.fori_loop(0, stale.sum(), test, known)
+            return _Tests(tests.others.at[own].set(others), tests.costs.at[own].set(costs))
 
-        partner, cost = fold_blocks(update, (jnp.arange(slots), jnp.full(slots, jnp.inf)), whole)
-        merged, went = join_pairs(whole, partner, cost)
+        others, costs = fold_blocks(update, state.tests, whole)
+        cost = costs.min(1)
+        merged, went = join_pairs(whole, others[slot, costs.argmin(1)], cost)
         grain = divide(jax.ops.segment_sum(whole.mass * grain, went, slots), merged.mass)
-        return _State(Groups(merged, went[owner]), grain, jnp.isfinite(cost).any())
+        changed = jnp.bincount(went, length=slots) != 1
+        outdated = changed[:, None] | changed[others]
+        tests = _Tests(jnp.where(outdated, -1, others), jnp.where(outdated, jnp.inf, costs))
+        return _State(Groups(merged, went[owner]), grain, tests, jnp.isfinite(cost).any())
 
-    start = _State(Groups(pieces, jnp.arange(slots)), jnp.log(pieces.variance), jnp.asarray(True))
+    untested = _Tests(jnp.full((slots, NEIGHBOURS), -1), jnp.full((slots, NEIGHBOURS), jnp.inf))
+    start = _State(Groups(pieces, slot), jnp.log(pieces.variance), untested, jnp.asarray(True))
     return jax.lax.while_loop(lambda state: state.merging, one_pass, start).groups
 
 
@@ -73,7 +90,7 @@ def _alike(field: Field, block: Pieces, whole: Pieces, gaps: Array, log_ratio: A
     clump, which is no denser than its surroundings, may differ by any amount.
     """
     own = block[:, None]
-    noise = row_mass(field.weight) * whole.dim * (divide(own.variance, own.mass) + divide(whole.variance, whole.mass))
+    noise = field.typical * whole.dim * (divide(own.variance, own.mass) + divide(whole.variance, whole.mass))
     offset = (gaps - 2 * noise) / jnp.maximum(own.variance, whole.variance)
     light = jnp.where(log_ratio > 0, whole.mass, own.mass) < HEAVY * field.share
     limit = jnp.select([light & (offset < 0.25), offset < _inside(whole.dim)], [12, MUCH_WIDER], 3)
@@ -92,16 +109,12 @@ def _has_valley(field: Field, members: Members, whole: Pieces, pair: Int[Array, 
     """Whether the two groups' rows thin out between them: along the line of centres, or outwards from the tighter."""
     pair = pair[jnp.argsort(whole.variance[pair])]
     index, weight = members.take(pair, min(ROWS, len(field.x)))
-    both, typical = whole[pair], row_mass(field.weight) * field.copies
+    both = whole[pair]
     y, line = field.x[index] - both.centre[:, None], both.centre[1] - both.centre[0]
-    squares, along, gap, second = (
-        squared_norm(y),
-        jnp.sum(y * line, axis=-1),
-        squared_norm(line),
-        jnp.arange(2)[:, None],
-    )
+    squares, along = squared_norm(y), dot(y, line)
+    gap, second = squared_norm(line), jnp.arange(2)[:, None]
     # In many dimensions a row drags its own centre towards itself, which alone would open a valley; undo that.
-    drag = squares / jnp.maximum(both.mass / typical - 1, 1)[:, None] * (1 - 2 * second)
+    drag = squares / jnp.maximum(both.mass / (field.typical * field.copies) - 1, 1)[:, None] * (1 - 2 * second)
     near, far = root(both.dim * both.variance + jnp.array([0, gap]))
     outwards = divide(root(squares + second * (2 * along + gap)) - near, far - near)
     place = divide(along + drag, gap) + second
@@ -131,7 +144,7 @@ def _separation(place: Float[Array, "2 rows"], weight: Float[Array, "2 rows"]) -
 def _dips(place: Float[Array, " rows"], weight: Float[Array, " rows"], bar: Array) -> tuple[Array, Array]:
     """Whether the density between 0 and 1 dips by sqrt(`bar`) standard errors; and its low over the lower peak."""
     bins = jnp.clip(jnp.floor((place + 0.25) / 1.5 * BINS) + 1, 0, BINS + 1).astype(jnp.int32)
-    below = jnp.cumsum(jnp.zeros((2, BINS + 2)).at[:, bins].add(jnp.stack([weight, weight**2])), axis=1)
+    below = jnp.cumsum(jax.ops.segment_sum(jnp.stack([weight, weight**2], axis=1), bins, BINS + 2).T, axis=1)
     widths = jnp.array([[3], [5], [7]])
     starts = jnp.minimum(jnp.arange(BINS), BINS - widths)
     mass, noise = below[:, starts + widths] - below[:, starts]

@@ -10,10 +10,10 @@ from jaxld._arguments import check_eps, check_sigma
 from jaxld._linalg import divide, dot, root, squared_norm
 from jaxld._result import Result, Status, first_problem, warn_unless_ok
 from jaxld._rows import Rows, read_rows
-from jaxld._sample import Sample, take_sample
+from jaxld._sample import Sample, choose, take_sample, working_keys
 from jaxld._sharding import with_automatic_axes
 from jaxld._stage import stage
-from jaxld._stats import quantile
+from jaxld._stats import quantile, squares_from
 from jaxld.mean.filter import Filtered, spectral_filter
 from jaxld.multifilter import Subset, Tails, certificate, spectral_check
 
@@ -56,12 +56,13 @@ def robust_mean(
 
 @stage()
 def _estimate(rows: Rows, eps: ArrayLike, sigma: ArrayLike | None, key: PRNGKeyArray) -> RobustMean:
-    filter_key, check_key = jax.random.split(key)
+    start_key, filter_key, check_key = working_keys(key, 3)
     sample = take_sample(rows, 1 - eps, sigma, len(rows.x), key, padded=False)
     frame = sample.frame
     # A cut takes more junk than inliers, so twice the junk is enough; but most of the inliers must stay.
     budget = jnp.maximum(sample.weight.sum() - jnp.maximum(1 - 2 * eps, 0.75 * (1 - eps)), 0)
-    filtered = spectral_filter(sample.x, sample.weight, budget, sample.sigma, frame.dim, filter_key)
+    centre = jnp.median(sample.x[choose(sample.weight, 31, start_key)], axis=0)
+    filtered = spectral_filter(sample.x, sample.weight, centre, budget, sample.sigma, frame.dim, filter_key)
     radius, fits = _certify(sample, filtered, eps, check_key)
 
     x, weight = frame.clean(rows.x, rows.weight)
@@ -88,7 +89,7 @@ def _certify(sample: Sample, filtered: Filtered, eps: ArrayLike, key: PRNGKeyArr
     rounding = 4 * jnp.finfo(sample.x.dtype).eps * root(squared_norm(filtered.centre))
     sigma = jnp.maximum(filtered.sigma, rounding / sample.frame.dim**0.5 + 1e-15)
     # More than the junk's weight lies within `typical`, so some inlier does, and all are within a diameter of it.
-    distance = root(squared_norm(sample.x - filtered.centre))
+    distance = root(squares_from(sample.x, filtered.centre))
     typical = quantile(distance, sample.weight, sample.weight.sum() - 0.99 * tails.mass)
     doubtful = (filtered.weight == 0) & (distance <= typical + 2 * sigma * tails.radius)
     kept = 1 - jnp.sum(jnp.where(doubtful, sample.weight, 0)) / tails.mass

@@ -7,9 +7,18 @@ import jax.numpy as jnp
 from jax.scipy.stats import norm
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from jaxld._linalg import divide, dot, principal_axes, root, squared_norm
-from jaxld._sample import choose
-from jaxld._stats import chi_square_bound, effective_count, population_spread, quantile
+from jaxld._blocks import map_rows
+from jaxld._linalg import divide, dot, root, squared_norm
+from jaxld._stats import (
+    DENSE,
+    chi_square_bound,
+    covariance,
+    effective_count,
+    population_spread,
+    principal_axes,
+    quantile,
+    squares_from,
+)
 
 MAX_ROUNDS = 24
 BINS = 128
@@ -26,6 +35,7 @@ class Filtered(NamedTuple):
 def spectral_filter(
     x: Float[Array, "rows span"],
     weight: Float[Array, " rows"],
+    centre: Float[Array, " span"],
     budget: ArrayLike,
     sigma: Float[Array, ""] | None,
     dim: int,
@@ -34,49 +44,67 @@ def spectral_filter(
 ) -> Filtered:
     """Remove rows, of weight `budget` at most, until no direction spreads more than a Gaussian sample would.
 
-    `dim` is the dimension that the rows came from. Without `sigma`, the rows' robust spread stands in for it.
-    One round treats up to `directions` bad directions together.
+    `centre` is a rough first guess, and `dim` the dimension that the rows came from. Without `sigma`, the rows'
+    robust spread stands in for it. One round treats up to `directions` bad directions together.
     """
     least = weight.sum() - budget
 
     def one_round(state: Filtered) -> Filtered:
         # Very far rows would swamp the covariance in float32; eight median distances is beyond any Gaussian's reach.
-        squares = squared_norm(x - state.centre)
+        squares = squares_from(x, state.centre)
         reach = jnp.maximum(64 * quantile(squares, state.weight, 0.5 * state.weight.sum()), _floor(sigma, dim))
         near = jnp.where(squares <= reach, state.weight, 0)
         near = jnp.where(near.sum() >= least, near, state.weight)
         shares = divide(near, near.sum())
-        scaled = (x - state.centre) * jnp.sqrt(shares)[:, None]
-        shift = dot(jnp.sqrt(shares), scaled)
-        axes = principal_axes(scaled, directions, jax.random.fold_in(key, state.rounds), shift)
-        along = jnp.where(near > 0, divide(dot(axes, scaled.T), jnp.sqrt(shares)) - dot(axes, shift)[:, None], 0)
-        variances = dot(along**2, shares)
+        round_key, count = jax.random.fold_in(key, state.rounds), jnp.maximum(effective_count(near), 1)
+        shift, variances, axes = principal_axes(x, shares, state.centre, directions, round_key)
+        bulk = (dot(shares, squares) - squared_norm(shift)) / dim
 
-        count = jnp.maximum(effective_count(near), 1)
-        edge = 1 + (dim**0.5 + 3) / jnp.sqrt(count)  # of the spectrum of so many Gaussian rows
-        if sigma is None:
-            bulk = dot(shares, squares) / dim - squared_norm(shift) / dim
-            # Rows that look like one round Gaussian, in their spectrum and in their lengths, need no trimming.
-            uneven = dot(shares, (divide(jnp.where(near > 0, squares, 0), dot(shares, squares)) - 1) ** 2)
-            is_round = (variances.max() <= bulk * edge**2) & (uneven <= 2.6 / dim)
-            widest = jax.lax.cond(is_round, variances.max, lambda: _trimmed_variances(along, shares).max())
-            spread = root(widest) * (1 + 3 / jnp.sqrt(count))
-            estimate = population_spread(widest, bulk, dim / count)
-        else:
-            spread, estimate = sigma * edge, sigma
-        bad = variances > spread**2
+        def look_closer() -> tuple[Array, Array]:
+            along = map_rows(lambda x, near: jnp.where(near > 0, dot(axes, (x - state.centre - shift).T), 0), x, near)
+            if sigma is None:
+                widest = _trimmed_variances(along, shares).max()
+                spread = root(widest) * (1 + 3 / jnp.sqrt(count))
+            else:
+                widest, spread = variances[0], sigma * _edge(dim, count)
+            bad = dot(along**2, shares) > spread**2
+            keep = _inside_threshold(jnp.where(bad[:, None], along, 0), bad.sum(), spread, shares, least / near.sum())
+            return keep | ~bad.any(), widest
 
-        def cut() -> Array:
-            return _inside_threshold(jnp.where(bad[:, None], along, 0), bad.sum(), spread, shares, least / near.sum())
-
-        keep = jax.lax.cond(bad.any(), cut, lambda: near > 0)
+        # Rows that look like one round Gaussian, in their spectrum and in their lengths, need no trimming.
+        allowed = jnp.where(_is_even(squares, shares, dim), bulk, 0) if sigma is None else sigma**2
+        calm = variances[0] <= allowed * _edge(dim, count) ** 2
+        keep, widest = jax.lax.cond(calm, lambda: (near > 0, variances[0]), look_closer)
+        estimate = population_spread(widest, bulk, dim / count) if sigma is None else sigma
         kept = jnp.where(keep, near, 0)
         removed = jnp.any((kept == 0) & (state.weight > 0))
         return Filtered(kept, state.centre + shift, estimate, removed, state.rounds + 1)
 
-    centre = jnp.median(x[choose(weight, 31, key)], axis=0)
     start = Filtered(weight, centre, jnp.zeros(()), jnp.asarray(True), jnp.zeros((), int))
     return jax.lax.while_loop(lambda state: state.cutting & (state.rounds < MAX_ROUNDS), one_round, start)
+
+
+def is_plainly_round(
+    x: Float[Array, "rows span"], weight: Float[Array, " rows"], centre: Float[Array, " span"], dim: int
+) -> Bool[Array, ""]:
+    """A quick test, with no eigenvectors, that the filter would remove nothing without `sigma`."""
+    if x.shape[1] > DENSE:
+        return jnp.asarray(False)
+    shares = divide(weight, weight.sum())
+    shift, matrix = covariance(x, shares, centre)
+    limit = jnp.trace(matrix) / dim * _edge(dim, effective_count(weight)) ** 2
+    below_limit = jnp.isfinite(jnp.linalg.cholesky(limit * jnp.eye(len(matrix)) - matrix)[-1, -1])
+    return below_limit & _is_even(squares_from(x, centre + shift), shares, dim)
+
+
+def _edge(dim: int, count: Array) -> Array:
+    """The largest standard deviation that so many rows of a standard Gaussian would show."""
+    return 1 + (dim**0.5 + 3) / jnp.sqrt(count)
+
+
+def _is_even(squares: Float[Array, " rows"], shares: Float[Array, " rows"], dim: int) -> Bool[Array, ""]:
+    """Whether the rows' lengths vary as little as one round Gaussian's."""
+    return dot(shares, (divide(jnp.where(shares > 0, squares, 0), dot(shares, squares)) - 1) ** 2) <= 2.6 / dim
 
 
 def _floor(sigma: Array | None, dim: int) -> ArrayLike:
@@ -111,18 +139,18 @@ def _inside_threshold(
 ) -> Bool[Array, " rows"]:
     """Cut on the distance within the bad subspace, where the tail most exceeds twice that of a Gaussian."""
 
-    def squares_from(centre: Array) -> Array:
+    def squares_about(centre: Array) -> Array:
         return dot(jnp.ones(len(along)), (along - centre[:, None]) ** 2)
 
     def recentre(_: Array, centre: Array) -> Array:
-        squares = squares_from(centre)
+        squares = squares_about(centre)
         nearer = jnp.where(squares <= quantile(squares, shares, 0.5), shares, 0)
         return divide(dot(along, nearer), nearer.sum())
 
     centre = jax.lax.fori_loop(0, 4, recentre, jnp.zeros(len(along)))
     degrees = jnp.maximum(rank, 1)
     width = (jnp.sqrt(degrees) + 8) / BINS
-    distance = jnp.sqrt(squares_from(centre)) / jnp.maximum(spread, 1e-18)
+    distance = jnp.sqrt(squares_about(centre)) / jnp.maximum(spread, 1e-18)
     bins = jnp.minimum(distance / width, BINS - 1).astype(jnp.int32)
     tail = jax.lax.cumsum(jnp.bincount(bins, shares, length=BINS), reverse=True)
     # Wilson and Hilferty's approximation of the chi-square tail.

@@ -4,15 +4,16 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from jaxld._linalg import divide, root, squared_norm
 from jaxld._sample import Sample
 from jaxld._stage import stage
 from jaxld._stats import widest_spread
-from jaxld.groups.finish import claim, junk_thresholds
-from jaxld.groups.pieces import HEAVY, Pieces, Shape, assign, fold_blocks, refit, union
-from jaxld.groups.search import Field
+from jaxld.groups.em import Labels, Shape, assign, refit
+from jaxld.groups.field import Field
+from jaxld.groups.finish import outer_distances
+from jaxld.groups.pieces import HEAVY, Pieces, fold_blocks, union
 from jaxld.groups.valleys import MUCH_WIDER, Groups
 
 
@@ -23,9 +24,10 @@ class Components(NamedTuple):
     pieces: Pieces
     thresholds: Float[Array, " slots"]  # negative for the pieces that explain junk
 
-    def label(self, x: Float[Array, "rows dim"]) -> Int[Array, " rows"]:
-        real = claim(self.pieces, self.thresholds, x) < self.pieces.slots
-        return jnp.where(real, assign(self.spheres, x, Shape.gaussian), self.spheres.slots)
+    def without_junk(self, by_piece: Labels, by_sphere: Labels) -> Labels:
+        """From the rows' labels under `Shape.generous` and `Shape.gaussian`."""
+        real = by_piece.within(self.thresholds) < self.pieces.slots
+        return Labels(jnp.where(real, by_sphere.slot, self.spheres.slots), by_sphere.distance)
 
 
 @stage("count")
@@ -33,6 +35,7 @@ def choose_components(
     sample: Sample,
     field: Field,
     pieces: Pieces,
+    labels: Labels,
     groups: Groups,
     widest: ArrayLike,
     count: int | None,
@@ -42,8 +45,8 @@ def choose_components(
 
     Junk is settled first, by the pieces, which follow a class's shape as one sphere cannot.
     """
-    whole, thresholds = groups.whole, junk_thresholds(sample, pieces)
-    label = claim(pieces, thresholds, sample.x)
+    whole, thresholds = groups.whole, outer_distances(pieces, labels, sample.weight)[0]
+    label, shape = labels.within(thresholds), Shape.gaussian(pieces.dim)
     # A group that shares in many rows but wins few is only the overlap of others.
     won = jax.ops.segment_sum(sample.weight, jnp.append(groups.owner, pieces.slots)[label], pieces.slots)
     heavy, overlap = whole.mass >= HEAVY * field.share, won < 0.6 * whole.mass
@@ -52,7 +55,7 @@ def choose_components(
     weight = jnp.where(jnp.append(real, False)[label], sample.weight, 0)
 
     def converge(spheres: Pieces, steps: ArrayLike) -> Pieces:
-        return jax.lax.fori_loop(0, steps, lambda _, spheres: refit(spheres, field.x, weight, Shape.gaussian), spheres)
+        return jax.lax.fori_loop(0, steps, lambda _, spheres: refit(spheres, field.x, weight, shape), spheres)
 
     spheres = whole.only(component).packed()
     if count is not None:
@@ -75,7 +78,7 @@ def _is_background(groups: Pieces) -> Bool[Array, " slots"]:
     """
 
     def update(background: Array, slots: Array, block: Pieces) -> Array:
-        gaps, spread = root(block.distances(groups.centre)), jnp.sqrt(block.variance)[:, None]
+        gaps, spread = root(block.distances(groups.anchored(groups.centre))), jnp.sqrt(block.variance)[:, None]
         covers, touches = gaps <= 3 * spread, gaps <= 3 * (spread + jnp.sqrt(groups.variance))
         denser = groups.height > block.height[:, None] + jnp.log(5)
         wider = block.variance[:, None] > MUCH_WIDER**2 * groups.variance
@@ -108,7 +111,8 @@ def _merge_down_to(components: Pieces, count: int) -> Pieces:
 
 def _split_longest(spheres: Pieces, x: Array, weight: Array, key: PRNGKeyArray) -> Pieces:
     """Halve, along its longest axis, the sphere whose rows have the most scatter beyond a round shape."""
-    spread, axis = widest_spread(x, weight, assign(spheres, x, Shape.gaussian), spheres.slots, spheres.dim, key)
+    label = assign(spheres, x, Shape.gaussian(spheres.dim)).slot
+    spread, axis = widest_spread(x, weight, label, spheres.slots, spheres.dim, key)
     slot = jnp.argmax(spheres.mass * (spread**2 - 0.9 * spheres.variance))
     one, offset = spheres[slot], 0.8 * spread[slot] * axis[slot]
     variance = jnp.maximum(one.variance - squared_norm(offset) / one.dim, one.variance / 4)

@@ -12,12 +12,15 @@ from jaxld import _arguments
 from jaxld._linalg import root
 from jaxld._result import Status, first_problem, heaviest_first, shorten, warn_unless_ok
 from jaxld._rows import Rows, read_rows
-from jaxld._sample import Sample, sample_size, take_sample
+from jaxld._sample import Sample, sample_size, take_sample, working_keys
 from jaxld._sharding import replicate, with_automatic_axes
 from jaxld._stage import bucket, stage
-from jaxld.groups.finish import finish, outer_distances, within
+from jaxld.groups.em import Labels, Shape, assign
+from jaxld.groups.field import Field
+from jaxld.groups.finish import finish, outer_distances
+from jaxld.groups.members import Members
 from jaxld.groups.pieces import HEAVY, Pieces
-from jaxld.groups.search import Field, search, settle
+from jaxld.groups.search import search, settle
 from jaxld.groups.shed import rows_per_piece, shed_junk
 from jaxld.groups.valleys import join_across_ridges
 from jaxld.mixture.components import Components, choose_components
@@ -54,8 +57,8 @@ def learn_mixture(
         progress: show a progress bar, unless `size` is given.
     """
     share, sigma = _arguments.check_share("min_weight", min_weight), _arguments.check_sigma(sigma)
-    size, degree = _arguments.check_count("size", size), _arguments.check_count("degree", degree)
-    count = _arguments.check_count("num_components", num_components)
+    size, degree = _arguments.optional_count("size", size), _arguments.optional_count("degree", degree)
+    count = _arguments.optional_count("num_components", num_components)
     rows = read_rows(x, sample_weight, share)
     if count is not None and count > len(rows.x):
         raise ValueError(f"num_components={count} is more than the {len(rows.x)} rows.")
@@ -66,7 +69,7 @@ def learn_mixture(
     degree = degree or default_degree(rows_per_piece(span, kept_rows), rank, share)
     check_degree(degree, rank)
 
-    keys = list(jax.random.split(key, 7))
+    keys = working_keys(key, 7)
     sample = take_sample(rows, share, sigma, kept_rows, keys[0], padded=True)
     _arguments.require_size_if_traced(size, sample)
     with tqdm(desc="learn_mixture", total=4, unit=" stages", disable=not progress or size is not None) as bar:
@@ -85,17 +88,20 @@ def learn_mixture(
         if reduces:
             subspace = find_subspace(sample, share, keys[2])
             reduced, basis = field_of(subspace.project(sample.x)), subspace.basis
-            pieces = lift_pieces(reduced, search(reduced, pieces, keys[3]), field.x, keys[2])
+            pieces = lift_pieces(reduced, search(reduced, pieces, keys[3]), field.x)
         else:
             pieces = search(field, pieces, keys[3])
-        pieces = shed_junk(field, done(pieces), sample.frame.dim, keys[4])
-        pieces = done(settle(field, decode_pieces(sample, field, pieces, basis, degree, keys[5])))
+        pieces, members = shed_junk(field, done(pieces), Members.of(field, pieces), sample.frame.dim, keys[4])
+        pieces = decode_pieces(sample, field, pieces, members, basis, degree, keys[5])
+        pieces = done(settle(field, pieces))
 
         widest = math.inf if sample.sigma is None else 1.25 * sample.sigma * math.sqrt(sample.frame.dim / span)
-        groups = join_across_ridges(field, pieces, widest)
-        chosen = done(choose_components(sample, field, pieces, groups, widest, count, keys[6]))
+        groups = join_across_ridges(field, pieces, Members.of(field, pieces), widest)
+        by_piece = assign(pieces, sample.x, Shape.generous(span))
+        chosen = done(choose_components(sample, field, pieces, by_piece, groups, widest, count, keys[6]))
         length = size or count or bucket(1 / (HEAVY * share))
-        result = done(_assemble(rows, sample, chosen, count, length))
+        by_sphere = assign(chosen.spheres, sample.x, Shape.gaussian(span))
+        result = done(_assemble(rows, sample, chosen, by_piece, by_sphere, count, length))
     if size is None:
         result = shorten(result, sum(result.valid.tolist()))
     warn_unless_ok(result)
@@ -103,11 +109,25 @@ def learn_mixture(
 
 
 @stage("count", "length")
-def _assemble(rows: Rows, sample: Sample, components: Components, count: int | None, length: int) -> SphericalMixture:
+def _assemble(
+    rows: Rows,
+    sample: Sample,
+    components: Components,
+    by_piece: Labels,
+    by_sphere: Labels,
+    count: int | None,
+    length: int,
+) -> SphericalMixture:
     """Means, sigmas and weights from all the caller's rows, in the full space and the caller's units."""
     frame, spheres = sample.frame, components.spheres
-    bulk, most = outer_distances(spheres, sample.x, sample.weight, components.label(sample.x))
-    final = finish(rows, frame, spheres, lambda x: within(spheres, bulk, x, components.label(x)))
+    labels = components.without_junk(by_piece, by_sphere)
+    bulk, most = outer_distances(spheres, labels, sample.weight)
+
+    def label_of(x: Array) -> Array:
+        by_piece = assign(components.pieces, x, Shape.generous(spheres.dim))
+        return components.without_junk(by_piece, assign(spheres, x, Shape.gaussian(spheres.dim))).within(bulk)
+
+    final = finish(rows, sample, spheres, labels.within(bulk), label_of)
     component = final.mass > 0
     order, valid = heaviest_first(final.mass, component, length)
     mass = jnp.where(valid, final.mass[order], 0)

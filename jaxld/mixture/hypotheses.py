@@ -5,14 +5,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxld._linalg import dot
-from jaxld._sample import Sample, draw
+from jaxld._sample import Sample
 from jaxld._stage import stage
 from jaxld._stats import moments
 from jaxld.decode.drivers import run_compiled
 from jaxld.decode.naive import Roots
+from jaxld.groups.em import Shape, assign
+from jaxld.groups.field import Field
 from jaxld.groups.members import Members
-from jaxld.groups.pieces import Pieces, assign
-from jaxld.groups.search import Field
+from jaxld.groups.pieces import Pieces
 from jaxld.groups.shed import piece_on, rows_per_piece
 from jaxld.multifilter import Tails
 
@@ -20,24 +21,35 @@ LEAVES = 4  # from one piece
 
 
 @stage()
-def lift_pieces(reduced: Field, pieces: Pieces, x: Float[Array, "rows dim"], key: PRNGKeyArray) -> Pieces:
+def lift_pieces(reduced: Field, pieces: Pieces, x: Float[Array, "rows dim"]) -> Pieces:
     """Pieces in the full space, on the rows that they explain in the reduced one."""
-    index, weight, _ = draw(reduced.weight, 3 * reduced.batch_size, key)
-    return Pieces.of(*moments(x[index], weight, assign(pieces, reduced.x[index]), pieces.slots)).packed()
+    index, weight = reduced.wide_batch
+    label = assign(pieces, reduced.x[index], Shape.usual(pieces.dim)).slot
+    return Pieces.of(*moments(x[index], weight, label, pieces.slots)).packed()
 
 
 @stage("degree")
 def decode_pieces(
-    sample: Sample, field: Field, pieces: Pieces, basis: Float[Array, "rank dim"] | None, degree: int, key: PRNGKeyArray
+    sample: Sample,
+    field: Field,
+    pieces: Pieces,
+    members: Members,
+    basis: Float[Array, "rank dim"] | None,
+    degree: int,
+    key: PRNGKeyArray,
 ) -> Pieces:
     """With new pieces for the components that the heavy ones hide.
 
     Each piece with room for two is a root of the multifilter tree, at its own scale and in the subspace `basis`.
     """
-    members = Members.of(assign(pieces, field.x), field.weight, pieces.slots)
     size, dim, zero = rows_per_piece(pieces.dim, len(field.x)), sample.frame.dim, jnp.zeros(1, int)
 
-    def decode(slot: Array, decoded: Pieces) -> Pieces:
+    # Only the pieces from before `shed_junk` have members.
+    roomy = (pieces.mass >= 1.8 * field.share) & (members.counts[:-1] > 0)
+    queue = jnp.argsort(~roomy)
+
+    def decode(i: Array, decoded: Pieces) -> Pieces:
+        slot = queue[i]
         index, weight = members.take(slot, size)
         x = jnp.where(weight[:, None] > 0, field.x[index], pieces.centre[slot])
         seen = x if basis is None else dot(x - pieces.centre[slot], basis.T)
@@ -51,4 +63,4 @@ def decode_pieces(
 
         return jax.lax.fori_loop(0, jnp.where(forest.count > 1, forest.count, 0), add, decoded)
 
-    return jax.lax.fori_loop(0, jnp.sum(pieces.mass >= 1.8 * field.share), decode, pieces)
+    return jax.lax.fori_loop(0, roomy.sum(), decode, pieces)

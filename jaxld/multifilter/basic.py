@@ -54,7 +54,8 @@ def basic_multifilter(
     low = jnp.where(inside, values, values.max(1, keepdims=True)).min(1) - pad
     width = (jnp.where(inside, values, low[:, None]).max(1) + pad - low) / BINS
     bins = jnp.clip((values - low[:, None]) / width[:, None], 0, BINS - 1).astype(jnp.int32)
-    histograms = jax.vmap(lambda row: jnp.bincount(row, subset.weight, length=BINS))(bins)
+    cells, weights = bins + BINS * jnp.arange(len(bins))[:, None], jnp.broadcast_to(subset.weight, bins.shape)
+    histograms = jax.ops.segment_sum(weights.ravel(), cells.ravel(), len(bins) * BINS).reshape(-1, BINS)
 
     decide = functools.partial(_decide, subset, margins, stage, degree, background)
     decisions, ranges = jax.vmap(decide)(histograms, width, jnp.subtract(ceiling, low) / width)

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from jaxld._blocks import map_rows
 from jaxld.multifilter.basic import basic_multifilter
 from jaxld.multifilter.certificate import stretch
 from jaxld.multifilter.multilinear import multilinear_multifilter
-from jaxld.multifilter.spectral import in_blocks
 from jaxld.multifilter.subset import Cut, Stage, Subset
 from jaxld.polynomials import basis_size, harmonic
 
@@ -25,8 +25,8 @@ def harmonic_multifilter(subset: Subset, tensor: Float[Array, "*dim"], radius: A
     if subset.tails.heavy:
         return cut
     degree = tensor.ndim
-    values = jax.lax.map(lambda y: harmonic(tensor, y), in_blocks(subset.y, tensor.size // len(tensor)))
-    values = values.reshape(1, -1)[:, : len(subset.y)] / jnp.sqrt(variance_bound(tensor, radius))
+    values = map_rows(lambda y: harmonic(tensor, y), subset.y, width=tensor.size // len(tensor))
+    values = values[None] / jnp.sqrt(variance_bound(tensor, radius))
     margins = subset.tails.variance_margins(basis_size(len(tensor), degree))
     return cut.otherwise(basic_multifilter(subset, values, margins, Stage.HARMONIC)[0])
 

@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxld._blocks import sum_rows
 from jaxld._linalg import LANCZOS_STEPS, dot, lanczos, squared_norm, top_eigenpairs
+from jaxld._stats import covariance
 from jaxld.multifilter.subset import Subset
 from jaxld.polynomials import basis_size, harmonic, hermite_features, to_tensor
 
@@ -53,46 +55,36 @@ def is_dense(dim: int, degree: int) -> bool:
     return size <= 512 and (degree == 1 or size**2 <= 2 * LANCZOS_STEPS * dim**degree)
 
 
-def in_blocks(array: Float[Array, "rows ..."], width: int) -> Float[Array, "blocks size ..."]:
-    """Equal blocks, padded with zeros, in each of which `width` numbers for every row fit the cache."""
-    blocks = math.ceil(len(array) / max(2**19 // width, 16))
-    size = math.ceil(len(array) / blocks)
-    padding = [(0, blocks * size - len(array))] + [(0, 0)] * (array.ndim - 1)
-    return jnp.pad(array, padding).reshape(blocks, size, *array.shape[1:])
-
-
 @jax.jit(static_argnames="degree")
 def spectral_check(subset: Subset, degree: int, key: PRNGKeyArray) -> Spectrum:
     """The top of the spectrum at `degree`, without forming the matrix where it is large."""
     dim = subset.y.shape[1]
     size = basis_size(dim, degree)
     if degree == 1 and is_dense(dim, 1):  # the features are the centred rows themselves
-        scaled = subset.y * jnp.sqrt(subset.shares)[:, None]
-        return _exact(dot(scaled.T, scaled), jnp.zeros(()))
+        return _exact(covariance(subset.y, subset.shares, jnp.zeros(dim))[1], jnp.zeros(()))
     width = size if is_dense(dim, degree) else max(dim, dim ** (degree - 1))
-    blocks = in_blocks(subset.y, width), in_blocks(subset.shares, width)
 
-    def total(term: Callable[[Array, Array], Array], shape: tuple[int, ...]) -> Array:
-        return jax.lax.scan(lambda sum, block: (sum + term(*block), None), jnp.zeros(shape), blocks)[0]
+    def total(term: Callable[[Array, Array], Array]) -> Array:
+        return sum_rows(term, subset.shares, subset.y, width=width)
 
     if is_dense(dim, degree):
-        mean = total(lambda y, shares: dot(shares, hermite_features(y, degree)), (size,))
+        mean = total(lambda shares, y: dot(shares, hermite_features(y, degree)))
 
-        def scatter(y: Array, shares: Array) -> Array:
+        def scatter(shares: Array, y: Array) -> Array:
             scaled = (hermite_features(y, degree) - mean) * jnp.sqrt(shares)[:, None]
             return dot(scaled.T, scaled)
 
-        return _exact(total(scatter, (size, size)), jnp.sqrt(squared_norm(mean)))
+        return _exact(total(scatter), jnp.sqrt(squared_norm(mean)))
 
     def weighted_features(coefficients: Array, scale: float, shift: Array) -> Array:
         """The features, averaged with weights scale * polynomial + shift."""
         tensor, pull_back = jax.vjp(lambda flat: to_tensor(flat, dim, degree), coefficients)
 
-        def term(y: Array, shares: Array) -> Array:
+        def term(shares: Array, y: Array) -> Array:
             values, transpose = jax.vjp(lambda tensor: harmonic(tensor, y), tensor)
             return transpose(shares * (scale * values + shift))[0]
 
-        return pull_back(total(term, tensor.shape))[0]
+        return pull_back(total(term))[0]
 
     mean = weighted_features(jnp.zeros(size), 0.0, jnp.ones(()))
 
@@ -120,7 +112,7 @@ def spectral_check(subset: Subset, degree: int, key: PRNGKeyArray) -> Spectrum:
     return Spectrum(bounds, jnp.concatenate([top[None], vectors[1, :-1]]), jnp.sqrt(squared_norm(mean)))
 
 
-def _exact(covariance: Float[Array, "basis basis"], offset: Float[Array, ""]) -> Spectrum:
-    values, vectors = top_eigenpairs(covariance, LEADING)
+def _exact(matrix: Float[Array, "basis basis"], offset: Float[Array, ""]) -> Spectrum:
+    values, vectors = top_eigenpairs(matrix, LEADING)
     values = jnp.maximum(jnp.append(values, 0)[:2], 0)
     return Spectrum(values + 1e-4 * values[0], vectors, offset)  # the last term covers rounding

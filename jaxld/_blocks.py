@@ -1,0 +1,75 @@
+"""Passes over the rows in blocks, so that intermediates stay in the cache and never grow to the size of the data."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+Carry = TypeVar("Carry")
+
+
+def block_rows(width: int) -> int:
+    """How many rows to take at a time if each needs `width` numbers. An accelerator needs many to keep it busy."""
+    return max((2**19 if jax.default_backend() == "cpu" else 2**26) // width, 16)
+
+
+def cut(array: Array, begin: Array, size: int, axis: int = 0) -> Array:
+    return jax.lax.dynamic_slice_in_dim(array, begin, size, axis, allow_negative_indices=False)
+
+
+def scan_rows(
+    step: Callable[..., tuple[Carry, Any]], start: Carry, width: int, weight: Array | None, *arrays: Array
+) -> tuple[Carry, Any]:
+    """Run `carry, outputs = step(carry, weight, *arrays)` on blocks of rows. Outputs have the rows on their last axis.
+
+    A block takes equally from each device's rows, so sharded data stays where it is. The last block may overlap
+    the one before it, which then sees those rows with zero weight. Without `weight`, all rows weigh one.
+    """
+    count = len(arrays[0])
+    lanes = math.gcd(count, jax.device_count())
+    length = count // lanes
+    blocks = math.ceil(length / block_rows(width))
+    size = min(16 * math.ceil(length / blocks / 16), length)
+    blocks, last = math.ceil(length / size), length - size
+
+    def visit(carry: Carry, block: Array) -> tuple[Carry, Any]:
+        begin = jnp.minimum(block * size, last)
+
+        def take(array: Array) -> Array:
+            lined = array.reshape(lanes, length, *array.shape[1:])
+            return cut(lined, begin, size, axis=1).reshape(lanes * size, *array.shape[1:])
+
+        part = jnp.ones(lanes * size) if weight is None else take(weight)
+        if length % size:
+            part = jnp.where(jnp.tile((begin + jnp.arange(size) < last) | (begin == last), lanes), part, 0)
+        return step(carry, part, *map(take, arrays))
+
+    def join(stacked: Array) -> Array:
+        inner = stacked.shape[1:-1]
+        lined = jnp.moveaxis(stacked.reshape(blocks, *inner, lanes, size), 0, -2).reshape(*inner, lanes, -1)
+        if length % size:
+            lined = jnp.concatenate([lined[..., :last], lined[..., -size:]], axis=-1)
+        return lined.reshape(*inner, count)
+
+    carry, outputs = jax.lax.scan(visit, start, jnp.arange(blocks))
+    return carry, jax.tree.map(join, outputs)
+
+
+def map_rows(function: Callable[..., Any], x: Float[Array, "rows dim"], *arrays: Array, width: int = 0) -> PyTree:
+    """`function(x, *arrays)`, which treats each row on its own and puts the rows on its outputs' last axis."""
+    return scan_rows(lambda _, __, *blocks: (None, function(*blocks)), None, width or x.shape[1], None, x, *arrays)[1]
+
+
+def sum_rows(
+    term: Callable[..., Any], weight: Array | None, x: Float[Array, "rows dim"], *arrays: Array, width: int = 0
+) -> PyTree:
+    """`term(weight, x, *arrays)`, a weighted sum over the rows."""
+    shapes = jax.eval_shape(term, jnp.ones(1), *(array[:1] for array in (x, *arrays)))
+
+    def add(sums: PyTree, *blocks: Array) -> tuple[PyTree, None]:
+        return jax.tree.map(jnp.add, sums, term(*blocks)), None
+
+    return scan_rows(add, jax.tree.map(jnp.zeros_like, shapes), width or x.shape[1], weight, x, *arrays)[0]

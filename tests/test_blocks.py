@@ -1,0 +1,38 @@
+"""Passes over rows in blocks, and the statistics built on them, against NumPy in float64."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxld._blocks import map_rows, sum_rows
+from jaxld._linalg import Anchored, squared_distances
+from jaxld._stats import covariance
+
+
+@pytest.mark.parametrize("rows", [1, 64, 65, 256, 1001])
+def test_every_row_counts_once_and_keeps_its_place(rows):
+    rng, width = np.random.default_rng(rows), 2**13  # blocks of 64 rows on CPU
+    x, weight = rng.standard_normal((rows, 3), np.float32), rng.random(rows, np.float32)
+    np.testing.assert_array_equal(jax.jit(lambda x: map_rows(lambda x: 2 * x.T, x, width=width))(x), 2 * x.T)
+    total, gradient = jax.jit(jax.value_and_grad(lambda x: sum_rows(lambda w, x: w @ x[:, 0], weight, x, width=width)))(
+        x
+    )
+    np.testing.assert_allclose(total, weight.astype(float) @ x[:, 0], atol=1e-4)
+    np.testing.assert_allclose(gradient, weight[:, None] * [1, 0, 0])
+
+
+def test_covariance_far_from_the_origin():
+    rng = np.random.default_rng(0)
+    x, weight = np.float32(1e4 + rng.standard_normal((20_001, 40)) * np.arange(1, 41) / 10), rng.random(20_001)
+    shift, matrix = jax.jit(covariance)(x, weight / weight.sum(), x[0])
+    np.testing.assert_allclose(x[0] + np.asarray(shift, float), np.average(x.astype(float), 0, weight), atol=1e-4)
+    np.testing.assert_allclose(matrix, np.cov(x.T, aweights=weight, bias=True), atol=1e-3)
+
+
+@pytest.mark.parametrize("told", [True, False])
+def test_distances_within_tight_groups_far_from_the_pivot(told):
+    rng = np.random.default_rng(0)
+    places = np.array([0, 1, 30, 1e3, 1e5])[:, None] * rng.standard_normal((5, 8))
+    x = np.float32(np.repeat(places, 50, 0) + rng.standard_normal((250, 8)))
+    found = jax.jit(squared_distances)(x[::50], Anchored.at(x[0], x), np.full(5, 8.0) if told else None)
+    np.testing.assert_allclose(found, ((x[::50, None].astype(float) - x) ** 2).sum(-1), rtol=1e-3, atol=1e-2)
