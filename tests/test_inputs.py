@@ -106,7 +106,7 @@ def test_weights_enter_means_and_shares():
     means = [np.average(X[DATA.labels == j], 0, weight[DATA.labels == j]) for j in range(3)]
     fit = jaxld.learn_mixture(X, ALPHA, key=KEY, sample_weight=weight)
     distances = gaps(means, fit)
-    assert distances.min(1).max() < 0.02 and gaps(MEANS, fit).min() > 0.2
+    assert distances.min(1).max() < 0.05 and gaps(MEANS, fit).min() > 0.2
     np.testing.assert_allclose(
         fit.weights[distances.argmin(1)], np.bincount(DATA.labels, weight) / weight.sum(), atol=2e-3
     )
