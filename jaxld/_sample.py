@@ -57,13 +57,6 @@ def sample_size(rows: Rows, share: float) -> int:
     return count if count <= 1.5 * wanted else bucket(wanted, 4)
 
 
-@jax.jit(static_argnames="count")
-def working_keys(key: PRNGKeyArray, count: int) -> list[PRNGKeyArray]:
-    """Keys of a generator that compiles to one kernel for each draw, where on CPU the default takes ten."""
-    seed = jax.random.bits(key, (2,), jnp.uint32)
-    return list(jax.random.split(jax.random.wrap_key_data(seed, impl="philox4x32"), count))
-
-
 def draw(
     weight: Float[Array, " rows"], size: int, key: PRNGKeyArray
 ) -> tuple[Int[Array, " size"], Float[Array, " size"], Float[Array, ""]]:

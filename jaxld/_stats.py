@@ -30,18 +30,28 @@ def covariance(
 
 
 def principal_axes(
-    x: Float[Array, "rows dim"], shares: Float[Array, " rows"], centre: Array, count: int, key: PRNGKeyArray
+    x: Float[Array, "rows dim"],
+    shares: Float[Array, " rows"],
+    centre: Float[Array, " dim"],
+    count: int,
+    key: PRNGKeyArray,
+    *,
+    about_mean: bool = True,
 ) -> tuple[Float[Array, " dim"], Float[Array, " k"], Float[Array, "k dim"]]:
-    """`covariance`'s offset, and about its top `count` eigenpairs; by subspace iteration if it is large."""
+    """`covariance`'s offset, and about its top `count` eigenpairs; by subspace iteration if it is large.
+
+    Unless `about_mean`, the eigenpairs are those of the second moment about `centre`.
+    """
     dim = x.shape[1]
     if dim <= max(DENSE, 2 * count):
         shift, matrix = covariance(x, shares, centre)
-        return shift, *top_eigenpairs(matrix, count)
+        return shift, *top_eigenpairs(matrix if about_mean else matrix + shift[:, None] * shift, count)
     y = (x - centre) * jnp.sqrt(shares)[:, None]
     shift = dot(jnp.sqrt(shares), y)
 
     def apply(axes: Array) -> Array:
-        return dot(dot(axes, y.T), y) - dot(axes, shift)[:, None] * shift
+        second = dot(dot(axes, y.T), y)
+        return second - dot(axes, shift)[:, None] * shift if about_mean else second
 
     def sharpen(_: Array, axes: Array) -> Array:
         return jnp.linalg.qr(normalise(apply(axes)).T)[0].T

@@ -21,9 +21,8 @@ def neighbour_distances(
     """The radius of the ball about each probe, itself one of the rows, that holds weight `mass`."""
 
     def for_block(block: Array) -> Array:
-        return jax.vmap(lambda squares: quantile(jnp.maximum(squares, 0), weight, mass))(
-            squared_distances(block, Anchored.at(block[0], x))
-        )
+        distances = squared_distances(block, Anchored.at(block[0], x))
+        return jax.vmap(lambda squares: quantile(squares, weight, mass))(distances)
 
     blocks = math.ceil(len(probes) / 32)
     padded = jnp.resize(probes, (blocks, 32, x.shape[1]))

@@ -28,7 +28,7 @@ from sklearn.mixture import GaussianMixture
 
 import jaxld
 from jaxld import datasets, multifilter
-from jaxld.groups.em import assign, refit
+from jaxld.groups.em import Shape, assign, refit
 from jaxld.groups.pieces import Pieces
 
 KEY = jax.random.key(0)

@@ -84,6 +84,13 @@ def test_each_mean_is_close_to_the_subspace_in_its_own_sigma(sigma, sigmas):
     assert np.all(distances <= 2 * np.sqrt(300 / 450) * data.model.sigmas)  # twice the error of a class's own mean
 
 
+def test_the_subspace_does_not_depend_on_the_order_of_the_rows():
+    x, means = np.random.default_rng(0).standard_normal((ROWS, 300), np.float32), np.outer([6, -6], np.eye(300)[0])
+    subspace = reduce_dimension(x + np.tile(means, (ROWS // 2, 1)), ALPHA, key=KEY)  # the two classes take turns
+    assert np.linalg.norm(subspace.lift(subspace.project(means)) - means, axis=1).max() <= 2 * np.sqrt(300 / 1000)
+    assert subspace.project(x[:0]).shape == (0, 28)
+
+
 def test_degree_two_opens_a_piece_that_degree_one_cannot():
     x = np.random.default_rng(0).standard_normal((2048, DIM), np.float32)
     x[100:, 0] = 0.1 * x[100:, 0] - 8

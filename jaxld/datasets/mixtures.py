@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int, PRNGKeyArray
 from numpy.typing import ArrayLike
 
-from jaxld._arguments import check_counts
+from jaxld._arguments import check_counts, check_positive
 from jaxld.datasets._sampling import blobs, generator, scatter, touching_balls
 from jaxld.mixture import SphericalMixture
 
@@ -43,8 +43,7 @@ def spherical_mixture(
             twentieth of the lightest component's weight, outside the mixture.
     """
     check_counts(rows=rows, dim=dim, components=components)
-    if not 0 < separation < math.inf:
-        raise ValueError(f"separation must be positive and finite, got {separation}.")
+    check_positive(separation=separation)
     if not 0 <= junk < 1:
         raise ValueError(f"junk must be in [0, 1), got {junk}.")
     scales = _per_component("sigmas", sigmas, components)

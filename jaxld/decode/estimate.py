@@ -11,7 +11,7 @@ from tqdm import tqdm
 from jaxld import _arguments
 from jaxld._result import shorten, warn_unless_ok
 from jaxld._rows import read_rows
-from jaxld._sample import Sample, sample_size, take_sample, working_keys
+from jaxld._sample import Sample, sample_size, take_sample
 from jaxld._sharding import with_automatic_axes
 from jaxld._stage import bucket
 from jaxld.decode.assemble import assemble
@@ -77,7 +77,7 @@ def list_decode(
     degree = degree or default_degree(kept_rows, span, alpha)
     check_degree(degree, span)
 
-    keys = working_keys(key, 7)
+    keys = list(jax.random.split(key, 7))
     sample = take_sample(rows, alpha, sigma, kept_rows, keys[0], padded=True)
     _arguments.require_size_if_traced(size, sample)
     model = _tails(sample, alpha, failure_probability, tails == "heavy")
@@ -92,7 +92,7 @@ def list_decode(
     pieces = Pieces.empty(field.slots, span)
     if polish or sigma is None:
         pieces = search(field, pieces, keys[2])
-        pieces = shed_junk(field, pieces, Members.of(field, pieces), sample.frame.dim, keys[5])[0]
+        pieces = shed_junk(field, pieces, Members.of(field, pieces), sample.frame.dim, keys[5])
     sigmas = explain(pieces, keys[2])[3] if sample.sigma is None else sample.sigma[None]
 
     capacity = min(bucket(4 / alpha + 16), 1024) * (2 if sigma is None else 1)

@@ -28,27 +28,22 @@ def piece_on(x: Float[Array, "rows dim"], weight: Float[Array, " rows"], keep: B
 
 
 @stage("dim")
-def shed_junk(field: Field, pieces: Pieces, members: Members, dim: int, key: PRNGKeyArray) -> tuple[Pieces, Members]:
-    """Run `robust_mean`'s filter on each heavy piece. The rows that it rejects leave `members` for a new piece.
+def shed_junk(field: Field, pieces: Pieces, members: Members, dim: int, key: PRNGKeyArray) -> Pieces:
+    """Run `robust_mean`'s filter on each heavy piece. The rows that it rejects become a new piece.
 
     Being a piece, they go on competing for rows, and so stay out of the mean in the last pass over all the data.
     """
 
-    def check(slot: Array, state: tuple[Pieces, Array]) -> tuple[Pieces, Array]:
+    def check(slot: Array, checked: Pieces) -> Pieces:
         index, weight = members.take(slot, rows_per_piece(pieces.dim, len(field.x)))
         centre, slot_key = pieces.centre[slot], jax.random.fold_in(key, slot)
         x = jnp.where(weight[:, None] > 0, field.x[index], centre)
 
-        def part() -> tuple[Pieces, Array]:
-            filtered = spectral_filter(x, weight, centre, JUNK * weight.sum(), None, dim, slot_key, 8)
-            rejected = (filtered.weight == 0) & (weight > 0)
-            return jax.vmap(lambda side: piece_on(x, weight, side)[0])(jnp.stack([~rejected, rejected])), rejected
+        def part() -> Pieces:
+            kept = spectral_filter(x, weight, centre, JUNK * weight.sum(), None, dim, slot_key, 8).weight > 0
+            return jax.vmap(lambda side: piece_on(x, weight, side)[0])(jnp.stack([kept, ~kept]))
 
-        calm = is_plainly_round(x, weight, centre, dim)
-        parts, rejected = jax.lax.cond(calm, lambda: (Pieces.empty(2, pieces.dim), jnp.zeros(len(x), bool)), part)
-        checked = state[0].put(jnp.where(parts.mass[1] > 0, slot, pieces.slots), parts[0]).extended(parts[1:])
-        return checked, state[1].at[index].multiply(~rejected)
+        parts = jax.lax.cond(is_plainly_round(x, weight, centre, dim), lambda: Pieces.empty(2, pieces.dim), part)
+        return checked.put(jnp.where(parts.mass[1] > 0, slot, pieces.slots), parts[0]).extended(parts[1:])
 
-    heavy = jnp.sum(pieces.mass >= HEAVY * field.share)
-    checked, weight = jax.lax.fori_loop(0, heavy, check, (pieces, members.weight))
-    return checked, members._replace(weight=weight)
+    return jax.lax.fori_loop(0, jnp.sum(pieces.mass >= HEAVY * field.share), check, pieces).packed()

@@ -10,7 +10,7 @@ from jaxld._arguments import check_eps, check_sigma
 from jaxld._linalg import divide, dot, root, squared_norm
 from jaxld._result import Result, Status, first_problem, warn_unless_ok
 from jaxld._rows import Rows, read_rows
-from jaxld._sample import Sample, choose, take_sample, working_keys
+from jaxld._sample import Sample, choose, take_sample
 from jaxld._sharding import with_automatic_axes
 from jaxld._stage import stage
 from jaxld._stats import quantile, squares_from
@@ -56,7 +56,7 @@ def robust_mean(
 
 @stage()
 def _estimate(rows: Rows, eps: ArrayLike, sigma: ArrayLike | None, key: PRNGKeyArray) -> RobustMean:
-    start_key, filter_key, check_key = working_keys(key, 3)
+    start_key, filter_key, check_key = jax.random.split(key, 3)
     sample = take_sample(rows, 1 - eps, sigma, len(rows.x), key, padded=False)
     frame = sample.frame
     # A cut takes more junk than inliers, so twice the junk is enough; but most of the inliers must stay.

@@ -76,9 +76,10 @@ def _is_background(groups: Pieces) -> Bool[Array, " slots"]:
 
     A group covers what is within three of its own standard deviations.
     """
+    centres = groups.anchored(groups.centre)
 
     def update(background: Array, slots: Array, block: Pieces) -> Array:
-        gaps, spread = root(block.distances(groups.anchored(groups.centre))), jnp.sqrt(block.variance)[:, None]
+        gaps, spread = root(block.distances(centres)), jnp.sqrt(block.variance)[:, None]
         covers, touches = gaps <= 3 * spread, gaps <= 3 * (spread + jnp.sqrt(groups.variance))
         denser = groups.height > block.height[:, None] + jnp.log(5)
         wider = block.variance[:, None] > MUCH_WIDER**2 * groups.variance

@@ -12,7 +12,7 @@ from jaxld import _arguments
 from jaxld._linalg import root
 from jaxld._result import Status, first_problem, heaviest_first, shorten, warn_unless_ok
 from jaxld._rows import Rows, read_rows
-from jaxld._sample import Sample, sample_size, take_sample, working_keys
+from jaxld._sample import Sample, sample_size, take_sample
 from jaxld._sharding import replicate, with_automatic_axes
 from jaxld._stage import bucket, stage
 from jaxld.groups.em import Labels, Shape, assign
@@ -69,7 +69,7 @@ def learn_mixture(
     degree = degree or default_degree(rows_per_piece(span, kept_rows), rank, share)
     check_degree(degree, rank)
 
-    keys = working_keys(key, 7)
+    keys = list(jax.random.split(key, 7))
     sample = take_sample(rows, share, sigma, kept_rows, keys[0], padded=True)
     _arguments.require_size_if_traced(size, sample)
     with tqdm(desc="learn_mixture", total=4, unit=" stages", disable=not progress or size is not None) as bar:
@@ -91,8 +91,8 @@ def learn_mixture(
             pieces = lift_pieces(reduced, search(reduced, pieces, keys[3]), field.x)
         else:
             pieces = search(field, pieces, keys[3])
-        pieces, members = shed_junk(field, done(pieces), Members.of(field, pieces), sample.frame.dim, keys[4])
-        pieces = decode_pieces(sample, field, pieces, members, basis, degree, keys[5])
+        pieces = shed_junk(field, done(pieces), Members.of(field, pieces), sample.frame.dim, keys[4])
+        pieces = decode_pieces(sample, field, pieces, Members.of(field, pieces), basis, degree, keys[5])
         pieces = done(settle(field, pieces))
 
         widest = math.inf if sample.sigma is None else 1.25 * sample.sigma * math.sqrt(sample.frame.dim / span)

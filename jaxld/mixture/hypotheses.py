@@ -44,12 +44,7 @@ def decode_pieces(
     """
     size, dim, zero = rows_per_piece(pieces.dim, len(field.x)), sample.frame.dim, jnp.zeros(1, int)
 
-    # Only the pieces from before `shed_junk` have members.
-    roomy = (pieces.mass >= 1.8 * field.share) & (members.counts[:-1] > 0)
-    queue = jnp.argsort(~roomy)
-
-    def decode(i: Array, decoded: Pieces) -> Pieces:
-        slot = queue[i]
+    def decode(slot: Array, decoded: Pieces) -> Pieces:
         index, weight = members.take(slot, size)
         x = jnp.where(weight[:, None] > 0, field.x[index], pieces.centre[slot])
         seen = x if basis is None else dot(x - pieces.centre[slot], basis.T)
@@ -63,4 +58,4 @@ def decode_pieces(
 
         return jax.lax.fori_loop(0, jnp.where(forest.count > 1, forest.count, 0), add, decoded)
 
-    return jax.lax.fori_loop(0, roomy.sum(), decode, pieces)
+    return jax.lax.fori_loop(0, jnp.sum(pieces.mass >= 1.8 * field.share), decode, pieces)

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxld import _arguments
-from jaxld._blocks import map_rows
 from jaxld._linalg import Anchored, divide, dot, normalise, root, squared_distances, squared_norm
 from jaxld._rows import read_rows, rows_like
-from jaxld._sample import Sample, choose, draw, sample_size, take_sample, working_keys
+from jaxld._sample import Sample, choose, draw, sample_size, take_sample
 from jaxld._sharding import with_automatic_axes
 from jaxld._stage import stage
 from jaxld._stats import moments, principal_axes, quantile
@@ -29,17 +28,11 @@ class Subspace(eqx.Module):
 
     def project(self, x: Any) -> Float[Array, "rows rank"]:
         """The rows' coordinates in the subspace."""
-        return _project(self, rows_like(x, self.basis))
+        return dot(rows_like(x, self.basis) - self.origin, self.basis.T)
 
     def lift(self, coordinates: Float[Array, "rows rank"]) -> Float[Array, "rows dim"]:
         """The points with these coordinates."""
         return self.origin + dot(coordinates, self.basis)
-
-
-@with_automatic_axes
-@stage()
-def _project(subspace: Subspace, x: Float[Array, "rows dim"]) -> Float[Array, "rows rank"]:
-    return map_rows(lambda x: dot(subspace.basis, (x - subspace.origin).T), x).T
 
 
 @with_automatic_axes
@@ -58,7 +51,7 @@ def reduce_dimension(
     """
     share, sigma = _arguments.check_share("min_weight", min_weight), _arguments.check_sigma(sigma)
     rows = read_rows(x, sample_weight, share)
-    sample_key, key = working_keys(key, 2)
+    sample_key, key = jax.random.split(key)
     sample = take_sample(rows, share, sigma, sample_size(rows, share), sample_key, padded=True)
     found = find_subspace(sample, share, key)
     return Subspace(sample.frame.lift(found.origin) * sample.frame.unit, sample.frame.lift(found.basis))
@@ -100,9 +93,8 @@ def find_subspace(sample: Sample, share: float, key: PRNGKeyArray) -> Subspace:
         weight * divide(jax.ops.segment_min(jnp.where(weight > 0, scale, jnp.inf), label, CLASSES)[label], scale) ** 2
     )
     mass, centres, _ = moments(x, jnp.where(weight > 0, pull, 0), label, CLASSES)
-    # Alternate signs leave the mean near zero, so the axes are those of the second moment about the centres.
-    offsets = normalise(x - centres[label]) * (-1) ** jnp.arange(len(x))[:, None]
-    *_, axes = principal_axes(offsets, divide(weight, weight.sum()), jnp.zeros(dim), rank - CLASSES + 1, keys[2])
+    offsets, shares = normalise(x - centres[label]), divide(weight, weight.sum())
+    *_, axes = principal_axes(offsets, shares, jnp.zeros(dim), rank - CLASSES + 1, keys[2], about_mean=False)
 
     # Through the tightest class's centre, since an error there counts most, and towards the others.
     origin = centres[jnp.argmax(mass > 0)]
