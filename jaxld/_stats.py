@@ -1,5 +1,7 @@
 """Weighted statistics without sorting, for all rows or for each label."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
@@ -97,6 +99,14 @@ def moments(
     return mass, mean, divide(scatter, mass * x.shape[1])
 
 
+class Spread(NamedTuple):
+    """The largest standard deviation of the population behind each label's rows."""
+
+    likely: Float[Array, " count"]  # where the rows are too few to show one, the largest that they could hide
+    least: Float[Array, " count"]  # a Gaussian any narrower would hardly give such rows
+    axis: Float[Array, "count dim"]
+
+
 def widest_spread(
     x: Float[Array, "rows dim"],
     weight: Float[Array, " rows"],
@@ -104,8 +114,8 @@ def widest_spread(
     count: int,
     dim: int,
     key: PRNGKeyArray,
-) -> tuple[Float[Array, " count"], Float[Array, "count dim"]]:
-    """Each label's largest standard deviation, and its direction. `dim` is the dimension that the rows came from."""
+) -> Spread:
+    """By power iteration on all labels at once. `dim` is the dimension that the rows came from."""
     mass, mean, variance = moments(x, weight, label, count)
     y, share = x - mean[label], divide(weight, mass[label])
 
@@ -115,8 +125,14 @@ def widest_spread(
         return jax.ops.segment_sum(share * along**2, label, count), normalise(image)
 
     top, axis = jax.lax.fori_loop(0, 8, sharpen, (variance, normalise(jax.random.normal(key, mean.shape))))
-    ratio = dim * jax.ops.segment_sum(share**2, label, count)
-    return population_spread(top, variance * x.shape[1] / dim, ratio), axis
+    rows = divide(jnp.ones(()), jax.ops.segment_sum(share**2, label, count))
+    likely = population_spread(top, variance * x.shape[1] / dim, divide(jnp.asarray(dim), rows))
+    return Spread(likely, root(top) / gaussian_edge(dim, rows), axis)
+
+
+def gaussian_edge(dim: int, count: Array) -> Array:
+    """The largest standard deviation that so many rows of a standard Gaussian would show."""
+    return 1 + (dim**0.5 + 3) / jnp.sqrt(count)
 
 
 def population_spread(top: Array, bulk: Array, ratio: Array) -> Array:

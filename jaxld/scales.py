@@ -45,7 +45,7 @@ def neighbourhood_spreads(
 
     def spread(probe: Array, radius: Array) -> Array:
         near = jnp.where(squared_norm(x - probe) <= radius**2, weight, 0)
-        return widest_spread(x, near, jnp.zeros(len(x), int), 1, dim, key)[0][0]
+        return widest_spread(x, near, jnp.zeros(len(x), int), 1, dim, key).likely[0]
 
     def tightest(left: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
         best = jnp.argmin(left)

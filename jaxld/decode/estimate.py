@@ -25,6 +25,7 @@ from jaxld.groups.members import Members
 from jaxld.groups.pieces import Pieces
 from jaxld.groups.search import search, settle
 from jaxld.groups.shed import shed_junk
+from jaxld.groups.subspace import search_in_subspace, search_rank
 from jaxld.groups.valleys import Groups, join_across_ridges
 from jaxld.multifilter import Tails
 from jaxld.multifilter.spectral import check_degree, default_degree
@@ -77,7 +78,7 @@ def list_decode(
     degree = degree or default_degree(kept_rows, span, alpha)
     check_degree(degree, span)
 
-    keys = list(jax.random.split(key, 7))
+    keys = list(jax.random.split(key, 8))
     sample = take_sample(rows, alpha, sigma, kept_rows, keys[0], padded=True)
     _arguments.require_size_if_traced(size, sample)
     model = _tails(sample, alpha, failure_probability, tails == "heavy")
@@ -91,6 +92,8 @@ def list_decode(
 
     pieces = Pieces.empty(field.slots, span)
     if polish or sigma is None:
+        if search_rank(alpha, span) < span:
+            pieces = search_in_subspace(sample, field, alpha, keys[7])[0]
         pieces = search(field, pieces, keys[2])
         pieces = shed_junk(field, pieces, Members.of(field, pieces), sample.frame.dim, keys[5])
     sigmas = explain(pieces, keys[2])[3] if sample.sigma is None else sample.sigma[None]

@@ -40,7 +40,10 @@ def measure(
     keys, dim, (index, weight) = jax.random.split(key), sample.frame.dim, field.wide_batch
     x, label, whole = field.x[index], members.label[index], groups.whole[groups.owner]
     labels = jnp.stack([jnp.append(groups.owner, pieces.slots)[label], label])
-    spreads = jax.lax.map(lambda label: widest_spread(x, weight, label, pieces.slots, dim, keys[0])[0], labels).ravel()
+    seen = jax.lax.map(lambda label: widest_spread(x, weight, label, pieces.slots, dim, keys[0]), labels)
+    spreads = seen.likely.ravel()
+    if sample.sigma is not None:  # few rows in many columns cannot show that a group is tight, only that it is not
+        spreads = jnp.where(seen.least.ravel() <= sample.sigma, jnp.minimum(spreads, sample.sigma), spreads)
 
     # A piece is proposed beside its group only if it stands out from the rest, as no part of one Gaussian does.
     part = divide(pieces.mass, whole.mass)

@@ -13,7 +13,7 @@ from jaxld._rows import Rows, read_rows
 from jaxld._sample import Sample, choose, take_sample
 from jaxld._sharding import with_automatic_axes
 from jaxld._stage import stage
-from jaxld._stats import quantile, squares_from
+from jaxld._stats import gaussian_edge, quantile, squares_from
 from jaxld.mean.filter import Filtered, spectral_filter
 from jaxld.multifilter import Subset, Tails, certificate, spectral_check
 
@@ -95,6 +95,6 @@ def _certify(sample: Sample, filtered: Filtered, eps: ArrayLike, key: PRNGKeyArr
     kept = 1 - jnp.sum(jnp.where(doubtful, sample.weight, 0)) / tails.mass
     subset = Subset.of(sample.x, filtered.weight, sigma, kept, tails)
     spectrum = spectral_check(subset, 1, key)
-    edge = 1 + jnp.sqrt(tails.dim / tails.count) + 3 / jnp.sqrt(tails.count)
+    edge = gaussian_edge(sample.frame.dim, tails.count)
     fits = (sample.weight.sum() >= tails.mass) & (spectrum.bounds[0] <= (2 * edge) ** 2) & (kept > 0)
     return certificate(subset, spectrum, 1) * sigma + rounding, fits

@@ -14,6 +14,7 @@ from jaxld._stats import (
     chi_square_bound,
     covariance,
     effective_count,
+    gaussian_edge,
     population_spread,
     principal_axes,
     quantile,
@@ -66,14 +67,14 @@ def spectral_filter(
                 widest = _trimmed_variances(along, shares).max()
                 spread = root(widest) * (1 + 3 / jnp.sqrt(count))
             else:
-                widest, spread = variances[0], sigma * _edge(dim, count)
+                widest, spread = variances[0], sigma * gaussian_edge(dim, count)
             bad = dot(along**2, shares) > spread**2
             keep = _inside_threshold(jnp.where(bad[:, None], along, 0), bad.sum(), spread, shares, least / near.sum())
             return keep | ~bad.any(), widest
 
         # Rows that look like one round Gaussian, in their spectrum and in their lengths, need no trimming.
         allowed = jnp.where(_is_even(squares, shares, dim), bulk, 0) if sigma is None else sigma**2
-        calm = variances[0] <= allowed * _edge(dim, count) ** 2
+        calm = variances[0] <= allowed * gaussian_edge(dim, count) ** 2
         keep, widest = jax.lax.cond(calm, lambda: (near > 0, variances[0]), look_closer)
         estimate = population_spread(widest, bulk, dim / count) if sigma is None else sigma
         kept = jnp.where(keep, near, 0)
@@ -92,14 +93,9 @@ def is_plainly_round(
         return jnp.asarray(False)
     shares = divide(weight, weight.sum())
     shift, matrix = covariance(x, shares, centre)
-    limit = jnp.trace(matrix) / dim * _edge(dim, effective_count(weight)) ** 2
+    limit = jnp.trace(matrix) / dim * gaussian_edge(dim, effective_count(weight)) ** 2
     below_limit = jnp.isfinite(jnp.linalg.cholesky(limit * jnp.eye(len(matrix)) - matrix)[-1, -1])
     return below_limit & _is_even(squares_from(x, centre + shift), shares, dim)
-
-
-def _edge(dim: int, count: Array) -> Array:
-    """The largest standard deviation that so many rows of a standard Gaussian would show."""
-    return 1 + (dim**0.5 + 3) / jnp.sqrt(count)
 
 
 def _is_even(squares: Float[Array, " rows"], shares: Float[Array, " rows"], dim: int) -> Bool[Array, ""]:

@@ -113,7 +113,7 @@ def _merge_down_to(components: Pieces, count: int) -> Pieces:
 def _split_longest(spheres: Pieces, x: Array, weight: Array, key: PRNGKeyArray) -> Pieces:
     """Halve, along its longest axis, the sphere whose rows have the most scatter beyond a round shape."""
     label = assign(spheres, x, Shape.gaussian(spheres.dim)).slot
-    spread, axis = widest_spread(x, weight, label, spheres.slots, spheres.dim, key)
+    spread, _, axis = widest_spread(x, weight, label, spheres.slots, spheres.dim, key)
     slot = jnp.argmax(spheres.mass * (spread**2 - 0.9 * spheres.variance))
     one, offset = spheres[slot], 0.8 * spread[slot] * axis[slot]
     variance = jnp.maximum(one.variance - squared_norm(offset) / one.dim, one.variance / 4)

@@ -22,11 +22,11 @@ from jaxld.groups.members import Members
 from jaxld.groups.pieces import HEAVY, Pieces
 from jaxld.groups.search import search, settle
 from jaxld.groups.shed import rows_per_piece, shed_junk
+from jaxld.groups.subspace import search_in_subspace, search_rank
 from jaxld.groups.valleys import join_across_ridges
 from jaxld.mixture.components import Components, choose_components
-from jaxld.mixture.hypotheses import decode_pieces, lift_pieces
+from jaxld.mixture.hypotheses import decode_pieces
 from jaxld.mixture.model import SphericalMixture
-from jaxld.mixture.reduction import find_subspace, subspace_rank
 from jaxld.multifilter.spectral import check_degree, default_degree
 
 
@@ -64,8 +64,7 @@ def learn_mixture(
         raise ValueError(f"num_components={count} is more than the {len(rows.x)} rows.")
     kept_rows = sample_size(rows, share)
     span = min(rows.x.shape[1], kept_rows)
-    reduces = span > 256 and 4 * subspace_rank(share, span) <= span
-    rank = subspace_rank(share, span) if reduces else span
+    rank = search_rank(share, span)
     degree = degree or default_degree(rows_per_piece(span, kept_rows), rank, share)
     check_degree(degree, rank)
 
@@ -80,17 +79,12 @@ def learn_mixture(
                 bar.update()
             return stage
 
-        def field_of(x: Array) -> Field:
-            return Field.of(x, sample.weight, share, keys[1], 2 * (count or 0))
-
-        field, basis = field_of(sample.x), None
-        pieces = Pieces.empty(field.slots, rank)
-        if reduces:
-            subspace = find_subspace(sample, share, keys[2])
-            reduced, basis = field_of(subspace.project(sample.x)), subspace.basis
-            pieces = lift_pieces(reduced, search(reduced, pieces, keys[3]), field.x)
+        field, basis = Field.of(sample.x, sample.weight, share, keys[1], 2 * (count or 0)), None
+        if rank < span:
+            pieces, subspace = search_in_subspace(sample, field, share, keys[2])
+            basis = subspace.basis
         else:
-            pieces = search(field, pieces, keys[3])
+            pieces = search(field, Pieces.empty(field.slots, span), keys[3])
         pieces = shed_junk(field, done(pieces), Members.of(field, pieces), sample.frame.dim, keys[4])
         pieces = decode_pieces(sample, field, pieces, Members.of(field, pieces), basis, degree, keys[5])
         pieces = done(settle(field, pieces))

@@ -7,10 +7,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxld._linalg import dot
 from jaxld._sample import Sample
 from jaxld._stage import stage
-from jaxld._stats import moments
 from jaxld.decode.drivers import run_compiled
 from jaxld.decode.naive import Roots
-from jaxld.groups.em import Shape, assign
 from jaxld.groups.field import Field
 from jaxld.groups.members import Members
 from jaxld.groups.pieces import Pieces
@@ -18,14 +16,6 @@ from jaxld.groups.shed import piece_on, rows_per_piece
 from jaxld.multifilter import Tails
 
 LEAVES = 4  # from one piece
-
-
-@stage()
-def lift_pieces(reduced: Field, pieces: Pieces, x: Float[Array, "rows dim"]) -> Pieces:
-    """Pieces in the full space, on the rows that they explain in the reduced one."""
-    index, weight = reduced.wide_batch
-    label = assign(pieces, reduced.x[index], Shape.usual(pieces.dim)).slot
-    return Pieces.of(*moments(x[index], weight, label, pieces.slots)).packed()
 
 
 @stage("degree")

@@ -1,38 +1,15 @@
-"""Dimension reduction (Lemma 4.6 and DimensionReduce), in a form that junk cannot steer."""
+"""`reduce_dimension`: the search's subspace, in the caller's units."""
 
-import math
 from typing import Any
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray
 
 from jaxld import _arguments
-from jaxld._linalg import Anchored, divide, dot, normalise, root, squared_distances, squared_norm
-from jaxld._rows import read_rows, rows_like
-from jaxld._sample import Sample, choose, draw, sample_size, take_sample
+from jaxld._rows import read_rows
+from jaxld._sample import sample_size, take_sample
 from jaxld._sharding import with_automatic_axes
-from jaxld._stage import stage
-from jaxld._stats import moments, principal_axes, quantile
-from jaxld.scales import neighbour_distances
-
-CLASSES = 8
-
-
-class Subspace(eqx.Module):
-    """An affine subspace: `origin` plus the span of the orthonormal rows of `basis`."""
-
-    origin: Float[Array, " dim"]
-    basis: Float[Array, "rank dim"]
-
-    def project(self, x: Any) -> Float[Array, "rows rank"]:
-        """The rows' coordinates in the subspace."""
-        return dot(rows_like(x, self.basis) - self.origin, self.basis.T)
-
-    def lift(self, coordinates: Float[Array, "rows rank"]) -> Float[Array, "rows dim"]:
-        """The points with these coordinates."""
-        return self.origin + dot(coordinates, self.basis)
+from jaxld.groups.subspace import Subspace, find_subspace
 
 
 @with_automatic_axes
@@ -55,49 +32,3 @@ def reduce_dimension(
     sample = take_sample(rows, share, sigma, sample_size(rows, share), sample_key, padded=True)
     found = find_subspace(sample, share, key)
     return Subspace(sample.frame.lift(found.origin) * sample.frame.unit, sample.frame.lift(found.basis))
-
-
-def subspace_rank(share: float, dim: int) -> int:
-    """One direction for each component, as many again for junk to waste, and one for each class of scale."""
-    return min(dim, math.ceil(2 / share) + CLASSES)
-
-
-@stage("share")
-def find_subspace(sample: Sample, share: float, key: PRNGKeyArray) -> Subspace:
-    """`reduce_dimension` in working coordinates.
-
-    Rows are sorted into classes by the scale of their surroundings and centred on their class. Each is then cut down
-    to that scale, so that a wide class cannot drown a tight one, nor a far row count for more than a near one.
-    """
-    keys, dim = jax.random.split(key, 3), sample.x.shape[1]
-    rank = subspace_rank(share, dim)
-    if rank == dim:
-        return Subspace(jnp.zeros(dim), jnp.eye(dim))
-    index, weight, _ = draw(sample.weight, math.ceil(max(200, dim / 4) / share), keys[0])
-    x = sample.x[index]
-
-    # A probe's scale is its distance to the rows around it. A row takes after its nearest probe, unless that is far.
-    probes = x[choose(weight, min(math.ceil(8 / share), 1024), keys[1])]
-    radii = neighbour_distances(probes, x, weight, share / 2 * jnp.ones(()))
-    nearest = jnp.argmin(squared_distances(probes, Anchored.at(probes[0], x)), axis=0)
-    scale = jnp.maximum(radii[nearest], root(squared_norm(x - probes[nearest])))
-    if sample.sigma is not None:
-        weight = jnp.where(scale <= 2 * sample.sigma * (math.sqrt(2 * sample.frame.dim) + 5), weight, 0)
-        scale = jnp.full_like(scale, 1)
-
-    # Classes hold equal weight where scales are spread out, and coincide where they are alike.
-    octave = jnp.exp2(jnp.ceil(jnp.log2(jnp.maximum(scale, 1e-20)) / 2) * 2)
-    edges = jax.vmap(lambda part: quantile(octave, weight, part * weight.sum()))(jnp.arange(1, CLASSES) / CLASSES)
-    label = jnp.searchsorted(edges, octave)
-    pull = (
-        weight * divide(jax.ops.segment_min(jnp.where(weight > 0, scale, jnp.inf), label, CLASSES)[label], scale) ** 2
-    )
-    mass, centres, _ = moments(x, jnp.where(weight > 0, pull, 0), label, CLASSES)
-    offsets, shares = normalise(x - centres[label]), divide(weight, weight.sum())
-    *_, axes = principal_axes(offsets, shares, jnp.zeros(dim), rank - CLASSES + 1, keys[2], about_mean=False)
-
-    # Through the tightest class's centre, since an error there counts most, and towards the others.
-    origin = centres[jnp.argmax(mass > 0)]
-    towards = jnp.where(mass[:, None] > 0, normalise(centres - origin), 0)
-    towards = jnp.roll(towards, -jnp.argmax(mass > 0), axis=0)[1:]
-    return Subspace(origin, jnp.linalg.qr(jnp.concatenate([axes, towards]).T)[0].T)
