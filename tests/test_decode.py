@@ -63,6 +63,13 @@ def test_the_tree_alone_finds_a_hidden_group_at_degree_two():
     assert gaps(data.mean, result).min() < 2 and radius_holds(data.mean, result) and result.radii.max() < 6.5
 
 
+@pytest.mark.parametrize("separation", [7, 10])
+def test_groups_with_about_as_many_rows_as_columns(separation):
+    data = datasets.spherical_mixture(KEY, ROWS, 300, 6, separation, junk=0.1)
+    result = jaxld.list_decode(data.x, ALPHA, sigma=1.0, key=KEY)
+    assert gaps(own_means(data.x, data.labels), result).min(1).max() < 0.3 and radius_holds(data.model.means, result)
+
+
 def test_an_elongated_group_is_found_without_sigma():
     data = corrupted("far_junk")
     x = data.x.copy()

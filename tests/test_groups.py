@@ -12,6 +12,7 @@ from jaxld.groups import members as members_module
 from jaxld.groups.em import Shape, assign, refit
 from jaxld.groups.field import Field
 from jaxld.groups.pieces import Pieces
+from jaxld.groups.valleys import join_across_ridges
 from jaxld.mean.filter import is_plainly_round, spectral_filter
 
 ROWS, DIM, SLOTS = 5000, 10, 128
@@ -54,7 +55,7 @@ def test_one_em_step(count):
     variances = np.sum(pull * ((centres[:, None] - x[reached]) ** 2).mean(-1), axis=1) / pull.sum(1)
     np.testing.assert_allclose(found.mass, mass, rtol=1e-3)
     np.testing.assert_allclose(found.centre, centres, atol=1e-3)
-    np.testing.assert_allclose(found.variance, variances * mass / (mass - weight.mean()), rtol=1e-3)
+    np.testing.assert_allclose(found.variance, variances / (1 - owned @ weight[reached] / mass**2), rtol=1e-3)
 
 
 @pytest.mark.parametrize("slots", [8, 2**19])  # with the second, a label and a row number do not fit one integer
@@ -76,10 +77,12 @@ def test_batches_keep_each_class_share_whatever_the_order_and_weights():
     weight[7] = 2000
     weight = np.float32(weight / weight.sum())
     field = Field.of(rng.standard_normal((len(label), DIM), np.float32), weight, 0.1, KEY)
+    capped = np.minimum(weight, 0.1 / 32)
+    np.testing.assert_allclose([field.weight, field.excess], [capped, weight - capped], atol=1e-7)
     for index, drawn in zip(*map(np.asarray, field.batches), strict=True):
         assert len(np.unique(index[drawn > 0])) == np.count_nonzero(drawn) > 1500
-        np.testing.assert_allclose(np.bincount(label[index], drawn), np.bincount(label, weight), atol=0.04)
-        np.testing.assert_allclose(drawn[index == 7].sum(), weight[7], rtol=0.1)
+        np.testing.assert_allclose(np.bincount(label[index], drawn), np.bincount(label, capped), atol=0.04)
+        np.testing.assert_allclose(drawn[index == 7].sum(), capped[7], rtol=0.1)
 
 
 @pytest.mark.parametrize("junk", [0, 20, 200])
@@ -88,3 +91,14 @@ def test_the_quick_test_for_roundness_agrees_with_the_filter(junk):
     x[:junk, 0] += 7
     filtered = jax.jit(spectral_filter, static_argnums=5)(x, weight, centre, 600, None, DIM, KEY)
     assert jax.jit(is_plainly_round, static_argnums=3)(x, weight, centre, DIM) == filtered.weight.all() == (junk == 0)
+
+
+def test_junk_of_many_widths_does_not_swallow_the_class_at_its_centre():
+    rng, label = np.random.default_rng(0), np.repeat(np.arange(4), [600, 900, 300, 248])
+    widths = np.array([1, 2.2, 4, 9])
+    x = np.float32(rng.standard_normal((2048, 64)) * widths[label, None])
+    field = Field.of(x, np.full(2048, 1 / 2048, np.float32), 0.1, KEY)
+    junk = Pieces(np.zeros(64), np.mean(x[label > 0] ** 2), np.mean(label > 0))
+    pieces = Pieces.empty(SLOTS, 64).put(0, junk).put(1, Pieces(np.zeros(64), 1.0, np.mean(label == 0)))
+    members = members_module._sort(np.int32(label == 0), field.weight, SLOTS)
+    assert join_across_ridges(field, pieces, members, np.inf).owner[:2].tolist() == [0, 1]

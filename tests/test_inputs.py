@@ -106,10 +106,35 @@ def test_weights_enter_means_and_shares():
     means = [np.average(X[DATA.labels == j], 0, weight[DATA.labels == j]) for j in range(3)]
     fit = jaxld.learn_mixture(X, ALPHA, key=KEY, sample_weight=weight)
     distances = gaps(means, fit)
-    assert distances.min(1).max() < 0.05 and gaps(MEANS, fit).min() > 0.2
+    assert distances.min(1).max() < 0.02 and gaps(MEANS, fit).min() > 0.2
     np.testing.assert_allclose(
         fit.weights[distances.argmin(1)], np.bincount(DATA.labels, weight) / weight.sum(), atol=2e-3
     )
+
+
+UNEVEN = {
+    "bootstrap": lambda rng: rng.exponential(size=ROWS),
+    "heavy tail": lambda rng: 1 + rng.pareto(1.5, ROWS),
+    "counts": lambda rng: np.minimum(rng.zipf(2, ROWS), 300),
+    "three giants": lambda rng: np.where(rng.permutation(ROWS) < 3, 100, 1),
+}
+
+
+@pytest.mark.parametrize("kind", UNEVEN)
+@pytest.mark.parametrize("seed", range(4))
+def test_a_heavy_row_is_not_a_group(kind, seed):
+    weight = UNEVEN[kind](np.random.default_rng(seed))
+    means = [np.average(X[DATA.labels == j], 0, weight[DATA.labels == j]) for j in range(3)]
+    fit = jaxld.learn_mixture(X, 0.05, key=KEY, sample_weight=weight)
+    assert len(fit.weights) == 3 and gaps(means, fit).min(1).max() < 0.05 and fit.outlier_fraction < 0.02
+
+
+def test_a_group_that_is_heavy_only_through_a_few_rows_is_found():
+    weight = np.where(DATA.labels == 2, 0.2, 1)
+    weight[np.flatnonzero(DATA.labels == 2)[:8]] = 30
+    mean = np.average(X[DATA.labels == 2], 0, weight[DATA.labels == 2])
+    for estimator in (jaxld.learn_mixture, jaxld.list_decode):
+        assert gaps(mean, estimator(X, ALPHA, key=KEY, sample_weight=weight)).min() < 0.05
 
 
 def test_pytrees_with_far_more_columns_than_rows():

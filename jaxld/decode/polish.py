@@ -39,7 +39,8 @@ def measure(
     """The widest spread of each group, then each piece, if it is worth proposing, else infinity; and sigma guesses."""
     keys, dim, (index, weight) = jax.random.split(key), sample.frame.dim, field.wide_batch
     x, label, whole = field.x[index], members.label[index], groups.whole[groups.owner]
-    labels = jnp.stack([jnp.append(groups.owner, pieces.slots)[label], label])
+    group = jnp.append(groups.owner, pieces.slots)[members.label]
+    labels = jnp.stack([group[index], label])
     seen = jax.lax.map(lambda label: widest_spread(x, weight, label, pieces.slots, dim, keys[0]), labels)
     spreads = seen.likely.ravel()
     if sample.sigma is not None:  # few rows in many columns cannot show that a group is tight, only that it is not
@@ -51,13 +52,14 @@ def measure(
     rest = divide(whole.variance - part * pieces.variance, 1 - part) - part * gap / pieces.dim
     gain, naming = worth_of_split(part, (pieces.variance, rest), gap, pieces.dim)
     stands_out = (part < 0.99) & (gain > naming)
-    mass = jnp.concatenate([groups.whole.mass, jnp.where(stands_out, pieces.mass, 0)])
+    own = jnp.where(stands_out, field.true_mass(pieces, members.label), 0)
+    mass = jnp.concatenate([field.true_mass(groups.whole, group), own])
     floor = root(jnp.concatenate([groups.whole.variance, pieces.variance]) * pieces.dim / dim)
     spreads = jnp.where(mass >= HEAVY * field.share, jnp.maximum(spreads, floor), jnp.inf)
 
     if sample.sigma is not None:
         return spreads, sample.sigma[None]
-    unexplained = (label == pieces.slots) | (whole.mass[label] < 0.9 * field.share)
+    unexplained = (label == pieces.slots) | (mass[group[index]] < 0.9 * field.share)
     suspected = neighbourhood_spreads(x, weight, unexplained, field.share, dim, keys[1])
     return spreads, guess_sigmas(spreads, jnp.maximum(suspected, 1e-12))
 

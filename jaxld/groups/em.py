@@ -71,9 +71,9 @@ def assign(pieces: Pieces, x: Float[Array, "rows dim"], shape: Shape) -> Labels:
 
 def refit(pieces: Pieces, x: Float[Array, "rows dim"], weight: Float[Array, " rows"], shape: Shape) -> Pieces:
     """One EM step. A piece with under two and a half rows is freed."""
-    dim, typical = pieces.dim, row_mass(weight)
-    mass, pulled, first = _expected_sums(pieces, x, weight, shape)
-    live = mass > 2.5 * typical
+    dim, (mass, squared, pulled, first) = pieces.dim, _expected_sums(pieces, x, weight, shape)
+    typical = divide(squared, mass)  # the weight of one of its own rows
+    live = mass > 2.5 * jnp.maximum(typical, row_mass(weight))
     move = jnp.where(live[:, None], divide(first, pulled[:, None]) - pieces.centre, 0)
     # The pulls are the weights over `base`, so their average of `base` needs no sum of its own.
     variance = ((divide(mass, pulled) - 1) * shape.freedom * pieces.variance - squared_norm(move)) / dim
@@ -85,11 +85,11 @@ def refit(pieces: Pieces, x: Float[Array, "rows dim"], weight: Float[Array, " ro
 
 
 def _expected_sums(pieces: Pieces, x: Array, weight: Array, shape: Shape) -> tuple[Array, ...]:
-    """For each piece, the weight that it owns, the pull of that weight, and the rows summed with their pulls."""
+    """For each piece, sums over the rows that it owns: of weights, their squares, pulls, and rows times pulls."""
     blocks = pieces.blocks()
 
     def zeros(count: int) -> tuple[Array, ...]:
-        return jnp.zeros(count), jnp.zeros(count), jnp.zeros((count, pieces.dim))
+        return jnp.zeros(count), jnp.zeros(count), jnp.zeros(count), jnp.zeros((count, pieces.dim))
 
     def add_rows(sums: tuple[Array, ...], weight: Array, x: Array) -> tuple[tuple[Array, ...], None]:
         rows = pieces.anchored(x)
@@ -106,7 +106,7 @@ def _expected_sums(pieces: Pieces, x: Array, weight: Array, shape: Shape) -> tup
             def share_out() -> tuple[Array, ...]:
                 share = divide(weight, total)
                 pull = odds * share / base
-                return dot(odds, share), pull.sum(1), dot(pull, x)
+                return dot(odds, share), dot(odds, share * weight), pull.sum(1), dot(pull, x)
 
             terms = jax.lax.cond(i >= blocks - 1, share_out, lambda: zeros(BLOCK))
             return tuple(old.at[slots].add(term) for old, term in zip(sums, terms, strict=True)), higher, total

@@ -8,6 +8,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxld._linalg import divide, dot, root, squared_norm
 from jaxld._stage import stage
+from jaxld._stats import effective_count
 from jaxld.groups.field import Field
 from jaxld.groups.members import Members
 from jaxld.groups.pieces import HEAVY, Pieces, fold_blocks, join_pairs
@@ -115,23 +116,28 @@ def _has_valley(field: Field, members: Members, whole: Pieces, pair: Int[Array, 
     gap, second = squared_norm(line), jnp.arange(2)[:, None]
     # In many dimensions a row drags its own centre towards itself, which alone would open a valley; undo that.
     drag = squares / jnp.maximum(both.mass / (field.typical * field.copies) - 1, 1)[:, None] * (1 - 2 * second)
-    near, far = root(both.dim * both.variance + jnp.array([0, gap]))
-    outwards = divide(root(squares + second * (2 * along + gap)) - near, far - near)
     place = divide(along + drag, gap) + second
     # Pieces in few dimensions settle on chance dips, which must then be deeper to count.
     # So must those between a group and one inside it, where a row's length goes with its place on the line.
     nested = (both.variance[1] > 3 * both.variance[0]) & (gap < _inside(both.dim) * both.variance[1])
-    bars = jnp.array([jnp.where(nested, 16, 6 + 10 / both.dim), 25]) * field.copies
-    significant, depth = jax.vmap(_dips, (0, None, 0))(
-        jnp.stack([place, outwards]).reshape(2, -1), weight.ravel(), bars
-    )
+    significant, depth = _dips(place.ravel(), weight.ravel(), jnp.where(nested, 16, 6 + 10 / both.dim) * field.copies)
     # A few rows can show nothing significant and still be apart. Two halves of a slab are 3.46 deviations apart.
     distinct, separation = _separation(place, weight)
     separation = jnp.where(distinct > 0.4, separation, 0)  # else the line is mostly the centres' own noise
-    apart = (significant[0] & (separation > 2.5)) | ((depth[0] < 0.5) & (separation > 4.2) & ~nested)
+    apart = (significant & (separation > 2.5)) | ((depth < 0.5) & (separation > 4.2) & ~nested)
     # Outwards, only many dimensions keep two widths apart; in few, a class's own tails leave such gaps.
+    # A handful of rows can lie that close together by chance.
     shells = both.dim * jnp.log(both.variance[1] / both.variance[0]) ** 2 > 25
-    return apart | (shells & (significant[1] | (_separation(outwards, weight)[1] > 8)) & (depth[1] < 0.1))
+    shells &= effective_count(weight[0]) >= 8 * field.copies
+    return apart | (shells & _is_out_of_reach(root(squares + second * (2 * along + gap)), weight))
+
+
+def _is_out_of_reach(distance: Float[Array, "2 rows"], weight: Float[Array, "2 rows"]) -> Bool[Array, ""]:
+    """Whether nine tenths of the second group lie far beyond the first's distances from its own centre."""
+    shares = divide(weight, weight.sum(1, keepdims=True))
+    middle = dot(shares[0], distance[0])
+    reach = middle + 6 * root(dot(shares[0], (distance[0] - middle) ** 2))
+    return dot(shares[1], distance[1] <= reach) < 0.1
 
 
 def _separation(place: Float[Array, "2 rows"], weight: Float[Array, "2 rows"]) -> tuple[Array, Array]:

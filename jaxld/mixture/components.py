@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from jaxld._linalg import divide, root, squared_norm
-from jaxld._sample import Sample
 from jaxld._stage import stage
 from jaxld._stats import widest_spread
 from jaxld.groups.em import Labels, Shape, assign, refit
@@ -32,7 +31,6 @@ class Components(NamedTuple):
 
 @stage("count")
 def choose_components(
-    sample: Sample,
     field: Field,
     pieces: Pieces,
     labels: Labels,
@@ -45,14 +43,15 @@ def choose_components(
 
     Junk is settled first, by the pieces, which follow a class's shape as one sphere cannot.
     """
-    whole, thresholds = groups.whole, outer_distances(pieces, labels, sample.weight)[0]
+    whole, thresholds = groups.whole, outer_distances(pieces, labels, field.weight)[0]
     label, shape = labels.within(thresholds), Shape.gaussian(pieces.dim)
     # A group that shares in many rows but wins few is only the overlap of others.
-    won = jax.ops.segment_sum(sample.weight, jnp.append(groups.owner, pieces.slots)[label], pieces.slots)
-    heavy, overlap = whole.mass >= HEAVY * field.share, won < 0.6 * whole.mass
+    group = jnp.append(groups.owner, pieces.slots)[label]
+    won = jax.ops.segment_sum(field.weight, group, pieces.slots)
+    heavy, overlap = field.true_mass(whole, group) >= HEAVY * field.share, won < 0.6 * whole.mass
     component = heavy & ~overlap & ~_is_background(whole.only(heavy & ~overlap)) & (whole.variance <= widest**2)
     real = (component | (heavy & overlap))[groups.owner]
-    weight = jnp.where(jnp.append(real, False)[label], sample.weight, 0)
+    weight = jnp.where(jnp.append(real, False)[label], field.weight, 0)
 
     def converge(spheres: Pieces, steps: ArrayLike) -> Pieces:
         return jax.lax.fori_loop(0, steps, lambda _, spheres: refit(spheres, field.x, weight, shape), spheres)

@@ -92,7 +92,7 @@ def learn_mixture(
         widest = math.inf if sample.sigma is None else 1.25 * sample.sigma * math.sqrt(sample.frame.dim / span)
         groups = join_across_ridges(field, pieces, Members.of(field, pieces), widest)
         by_piece = assign(pieces, sample.x, Shape.generous(span))
-        chosen = done(choose_components(sample, field, pieces, by_piece, groups, widest, count, keys[6]))
+        chosen = done(choose_components(field, pieces, by_piece, groups, widest, count, keys[6]))
         length = size or count or bucket(1 / (HEAVY * share))
         by_sphere = assign(chosen.spheres, sample.x, Shape.gaussian(span))
         result = done(_assemble(rows, sample, chosen, by_piece, by_sphere, count, length))
