@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from common import KEY
+from common import KEY, own_means
 from scipy.special import softmax
 from scipy.stats import multivariate_t
 
@@ -94,11 +94,10 @@ def test_the_quick_test_for_roundness_agrees_with_the_filter(junk):
 
 
 def test_junk_of_many_widths_does_not_swallow_the_class_at_its_centre():
-    rng, label = np.random.default_rng(0), np.repeat(np.arange(4), [600, 900, 300, 248])
-    widths = np.array([1, 2.2, 4, 9])
-    x = np.float32(rng.standard_normal((2048, 64)) * widths[label, None])
+    rng, real = np.random.default_rng(0), np.arange(2048) < 600
+    x = np.float32(rng.standard_normal((2048, 64)) * np.where(real, 1, 2 * 4 ** rng.random(2048))[:, None])
     field = Field.of(x, np.full(2048, 1 / 2048, np.float32), 0.1, KEY)
-    junk = Pieces(np.zeros(64), np.mean(x[label > 0] ** 2), np.mean(label > 0))
-    pieces = Pieces.empty(SLOTS, 64).put(0, junk).put(1, Pieces(np.zeros(64), 1.0, np.mean(label == 0)))
-    members = members_module._sort(np.int32(label == 0), field.weight, SLOTS)
+    both = Pieces(own_means(x, np.int32(real)), np.array([x[~real].var(), 1]), np.bincount(real) / 2048)
+    pieces = Pieces.empty(SLOTS, 64).put(jnp.arange(2), both)
+    members = members_module._sort(np.int32(real), field.weight, SLOTS)
     assert join_across_ridges(field, pieces, members, np.inf).owner[:2].tolist() == [0, 1]
