@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxld._blocks import map_rows
 from jaxld._linalg import Anchored, divide, dot, normalise, root, squared_distances, squared_norm
 from jaxld._rows import rows_like
 from jaxld._sample import Sample, choose, draw
@@ -93,9 +94,14 @@ def search_in_subspace(sample: Sample, field: Field, share: float, key: PRNGKeyA
     """Pieces of `field` that were found in the subspace."""
     subspace_key, field_key, key = jax.random.split(key, 3)
     subspace = find_subspace(sample, share, subspace_key)
-    reduced = Field.of(subspace.project(sample.x), sample.weight, share, field_key, field.slots)
+    reduced = Field.of(_project(subspace, sample.x), sample.weight, share, field_key, field.slots)
     pieces = search(reduced, Pieces.empty(field.slots, len(subspace.basis)), key)
     return _lift(reduced, pieces, field.x), subspace
+
+
+@stage()
+def _project(subspace: Subspace, x: Float[Array, "rows dim"]) -> Float[Array, "rows rank"]:
+    return map_rows(lambda x: subspace.project(x).T, x).T
 
 
 @stage()

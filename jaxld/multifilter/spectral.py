@@ -49,25 +49,28 @@ def default_degree(rows: int, dim: int, share: float) -> int:
     return max([1] + [d for d, worth in worthwhile.items() if worth and rows >= 50 * basis_size(dim, d)])
 
 
-def is_dense(dim: int, degree: int) -> bool:
-    """Whether forming the covariance costs less than Lanczos' products with it."""
+def is_dense(rows: int, dim: int, degree: int) -> bool:
+    """Whether forming and decomposing the covariance costs less than Lanczos' products with it."""
     size = basis_size(dim, degree)
-    return size <= 512 and (degree == 1 or size**2 <= 2 * LANCZOS_STEPS * dim**degree)
+    if degree == 1:
+        return size <= (1024 if rows >= 8 * size else 512)
+    return size <= 512 and size**2 <= 2 * LANCZOS_STEPS * dim**degree
 
 
 @jax.jit(static_argnames="degree")
 def spectral_check(subset: Subset, degree: int, key: PRNGKeyArray) -> Spectrum:
     """The top of the spectrum at `degree`, without forming the matrix where it is large."""
-    dim = subset.y.shape[1]
-    size = basis_size(dim, degree)
-    if degree == 1 and is_dense(dim, 1):  # the features are the centred rows themselves
+    rows, dim = subset.y.shape
+    size, dense = basis_size(dim, degree), is_dense(rows, dim, degree)
+    if degree == 1 and dense:  # the features are the centred rows themselves
         return _exact(covariance(subset.y, subset.shares, jnp.zeros(dim))[1], jnp.zeros(()))
-    width = size if is_dense(dim, degree) else max(dim, dim ** (degree - 1))
 
     def total(term: Callable[[Array, Array], Array]) -> Array:
-        return sum_rows(term, subset.shares, subset.y, width=width)
+        if degree == 1:  # nothing as large as the rows is formed, so blocks would only copy them
+            return term(subset.shares, subset.y)
+        return sum_rows(term, subset.shares, subset.y, width=size if dense else dim ** (degree - 1))
 
-    if is_dense(dim, degree):
+    if dense:
         mean = total(lambda shares, y: dot(shares, hermite_features(y, degree)))
 
         def scatter(shares: Array, y: Array) -> Array:

@@ -44,6 +44,6 @@ def degree_outlook(alpha: float, rows: int, dim: int, up_to: int = 4) -> list[De
         features = basis_size(dim, degree)
         eigenvalue = max((1 + math.sqrt(features / rows)) ** 2, 1 + longest**degree / math.factorial(degree) / rows)
         best = min(best, float(displacement(eigenvalue, math.sqrt(features / rows), 1 / alpha - 1, degree)))
-        per_row = features**2 if is_dense(dim, degree) else 4 * LANCZOS_STEPS * dim**degree
+        per_row = features**2 if is_dense(rows, dim, degree) else 4 * LANCZOS_STEPS * dim**degree
         outlooks.append(DegreeOutlook(degree, best + float(tails.shift(jnp.ones(()))), features, rows * per_row))
     return outlooks
