@@ -60,7 +60,7 @@ def test_radius_holds_when_junk_lines_up_with_the_inliers_own_widest_directions(
 def test_the_tree_alone_finds_a_hidden_group_at_degree_two():
     data = datasets.corrupted_gaussian(KEY, 60_000, 24, 0.01, "hidden")
     result = jaxld.list_decode(data.x, 0.01, sigma=1.0, degree=2, polish=False, key=KEY)
-    assert gaps(data.mean, result).min() < 2 and radius_holds(data.mean, result) and result.radii.max() < 6.5
+    assert gaps(data.mean, result).min() < 1.5 and radius_holds(data.mean, result) and result.radii.max() < 6.5
 
 
 @pytest.mark.parametrize("separation", [7, 10])
