@@ -40,6 +40,15 @@ def test_count_and_parameters(options):
     assert_matches(jaxld.learn_mixture(data.x, ALPHA, key=KEY), data)
 
 
+@pytest.mark.parametrize(("covered", "components"), [(1, 2), (4, 4)])
+def test_a_wide_group_is_background_only_around_several_others(covered, components):
+    data = mixture(components=covered, weights=None, separation=8)
+    x = data.x.copy()
+    x[:300] = x.mean(0) + 4 * np.random.default_rng(0).standard_normal((300, DIM))
+    fit = jaxld.learn_mixture(x, ALPHA, key=KEY)
+    assert len(fit.weights) == components and gaps(data.model.means, fit).min(1).max() < 0.3
+
+
 def test_known_sigma_parts_groups_that_no_valley_does():
     data = mixture(components=2, weights=None, separation=3.2)
     fit = jaxld.learn_mixture(data.x, ALPHA, sigma=1.0, key=KEY)

@@ -71,7 +71,7 @@ def choose_components(
 
 
 def _is_background(groups: Pieces) -> Bool[Array, " slots"]:
-    """Which groups cover a much tighter one, or are a patch that barely stands out from such a group.
+    """Which groups cover a much tighter one or several that are tighter, or are a patch that barely stands out.
 
     A group covers what is within three of its own standard deviations.
     """
@@ -81,8 +81,10 @@ def _is_background(groups: Pieces) -> Bool[Array, " slots"]:
         gaps, spread = root(block.distances(centres)), jnp.sqrt(block.variance)[:, None]
         covers, touches = gaps <= 3 * spread, gaps <= 3 * (spread + jnp.sqrt(groups.variance))
         denser = groups.height > block.height[:, None] + jnp.log(5)
-        wider = block.variance[:, None] > MUCH_WIDER**2 * groups.variance
-        backdrop = (block.mass > 0) & jnp.any(covers & wider & denser, axis=1)
+        ratio = jnp.where(covers & denser, spread / jnp.sqrt(groups.variance), 0)
+        # What each covered group's ratio has beyond 2 is multiplied up, in full if that group is as heavy.
+        together = jnp.maximum(ratio / 2, 1) ** jnp.minimum(divide(groups.mass, block.mass[:, None]), 1)
+        backdrop = (block.mass > 0) & (jnp.maximum(ratio.max(1), 2 * together.prod(1)) > MUCH_WIDER)
         patches = backdrop[:, None] & touches & ~denser
         return background.at[slots].max(backdrop) | patches.any(0)
 
