@@ -83,9 +83,13 @@ def _add_seeds(field: Field, pieces: Pieces, calm: Array, turn: Array, key: PRNG
 
     def add(i: Array, pieces: Pieces) -> Pieces:
         draws = jax.random.uniform(jax.random.fold_in(key, turn * pieces.slots + i), (2, BLOCK))
-        seeds = x[jax.vmap(jnp.searchsorted)(below, (1 - draws[0].reshape(2, -1)) * below[:, -1:]).ravel()]
+        chosen = jax.vmap(jnp.searchsorted)(below, (1 - draws[0].reshape(2, -1)) * below[:, -1:]).ravel()
+        # In many dimensions tight junk is nearer to a row than its own group is. So a poorly explained row passes over
+        # those that are much closer to their pieces: one Gaussian's distances differ by a share of 1 / sqrt(dim).
+        floor = jnp.where(jnp.arange(BLOCK) < BLOCK // 2, math.exp(-3 / math.sqrt(dim)) * distance[chosen], 0)
+        seeds, allowed = x[chosen], (pools > 0) & (distance >= floor[:, None])
         squares = squared_distances(seeds, Anchored.at(seeds[0], x))
-        nearness, nearest = jax.lax.top_k(jnp.where(pools > 0, -squares, -jnp.inf), NEIGHBOURS)
+        nearness, nearest = jax.lax.top_k(jnp.where(allowed, -squares, -jnp.inf), NEIGHBOURS)
         # Small neighbourhoods find tight crumbs of junk, and large ones see through the noise of many dimensions.
         most = jnp.minimum(NEIGHBOURS, 0.8 * field.share / row_mass(weight))
         size = jnp.maximum(most * 6.0 ** -draws[1, :, None], jnp.clip(most, 3, 5))
