@@ -70,6 +70,13 @@ def test_groups_with_about_as_many_rows_as_columns(separation):
     assert gaps(own_means(data.x, data.labels), result).min(1).max() < 0.3 and radius_holds(data.model.means, result)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_group_whose_rows_are_nearer_to_junk_than_to_each_other(seed):
+    data = datasets.corrupted_gaussian(jax.random.key(seed), 8000, 128, 0.02, "spikes")
+    result = jaxld.list_decode(data.x, 0.02, sigma=1.0, key=KEY)
+    assert gaps(data.x[data.is_inlier].mean(0), result).min() < 0.3
+
+
 def test_an_elongated_group_is_found_without_sigma():
     data = corrupted("far_junk")
     x = data.x.copy()

@@ -76,9 +76,10 @@ def _add_seeds(field: Field, pieces: Pieces, calm: Array, turn: Array, key: PRNG
     label, distance = assign(pieces, x, Shape.usual(dim))
     poor = distance**2 > (dim + 1.5 * math.sqrt(2 * dim)) * pieces.variance[label]
     pools = jnp.stack([jnp.where(poor, weight, 0), weight])
-    # Half of the seeds go by weight and half by piece, or the light pieces would never get any.
+    # Half of the seeds go by piece, and half by weight, above all to the pieces that have room to hide a group.
     by_piece = jax.vmap(lambda pool: divide(pool, jnp.bincount(label, pool, length=pieces.slots + 1)[label]))(pools)
-    odds = divide(pools, pools.sum(1, keepdims=True)) + divide(by_piece, by_piece.sum(1, keepdims=True))
+    by_weight = pools * jnp.append(jnp.minimum(pieces.mass / field.share, 1), 1)[label] ** 2
+    odds = divide(by_weight, by_weight.sum(1, keepdims=True)) + divide(by_piece, by_piece.sum(1, keepdims=True))
     pools, below = jnp.repeat(pools, BLOCK // 2, axis=0), jnp.cumsum(odds, axis=1)
 
     def add(i: Array, pieces: Pieces) -> Pieces:
