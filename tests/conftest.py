@@ -1,6 +1,9 @@
+import os
+
 import hypothesis
 import matplotlib
 
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # workers and subprocesses share one GPU
 matplotlib.use("agg")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")

@@ -38,7 +38,7 @@ with jax.set_mesh(explicit):
 # The compiled text shows each device's own shapes, so a matrix with every row in it would have been gathered.
 print(json.dumps([text.count("f32[5000,6]"), re.findall(r"\\[(?:20000,6|6,20000|4,5000,6)\\]", text)]))
 """
-    lines = output_of(start_python(FIT + code, JAX_NUM_CPU_DEVICES="4")).splitlines()
+    lines = output_of(start_python(FIT + code, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4")).splitlines()
     expected, automatic, explicit, (local, gathered) = map(json.loads, lines)
     np.testing.assert_allclose([automatic, explicit], [expected] * 2, atol=0.03)
     assert local > 0 and not gathered
@@ -55,11 +55,11 @@ report(fit(jax.make_array_from_process_local_data(jax.NamedSharding(mesh, jax.P(
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    processes = [start_python(FIT + code, address, rank) for rank in range(2)]
+    processes = [start_python(FIT + code, address, rank, JAX_PLATFORMS="cpu") for rank in range(2)]
     try:
         answers = [json.loads(output_of(process).splitlines()[-1]) for process in processes]
     finally:
         for process in processes:
             process.kill()
-    alone = json.loads(output_of(start_python(FIT + "report(fit(rows()[0]))")))
+    alone = json.loads(output_of(start_python(FIT + "report(fit(rows()[0]))", JAX_PLATFORMS="cpu")))
     np.testing.assert_allclose(answers, [alone] * 2, atol=5e-3)
