@@ -12,6 +12,7 @@ from jaxld.groups import members as members_module
 from jaxld.groups.em import Shape, assign, refit
 from jaxld.groups.field import Field
 from jaxld.groups.pieces import Pieces
+from jaxld.groups.search import drop_redundant
 from jaxld.groups.valleys import join_across_ridges
 from jaxld.mean.filter import is_plainly_round, spectral_filter
 
@@ -91,6 +92,17 @@ def test_the_quick_test_for_roundness_agrees_with_the_filter(junk):
     x[:junk, 0] += 7
     filtered = jax.jit(spectral_filter, static_argnums=5)(x, weight, centre, 600, None, DIM, KEY)
     assert jax.jit(is_plainly_round, static_argnums=3)(x, weight, centre, DIM) == filtered.weight.all() == (junk == 0)
+
+
+def test_only_a_piece_that_holds_no_group_of_its_own_is_dropped():
+    means = np.float32(np.vstack([3.5 * np.eye(DIM), np.full(DIM, 0.35)]))  # the last is in the middle of the others
+    noise = np.random.default_rng(0).standard_normal((ROWS, DIM), np.float32)
+    pieces = Pieces.empty(SLOTS, DIM).put(jnp.arange(11), Pieces(means, np.ones(11), np.full(11, 1 / 11)))
+    for groups in (10, 11):
+        field = Field.of(means[np.arange(ROWS) % groups] + noise, np.full(ROWS, 1 / ROWS, np.float32), 0.05, KEY)
+        left = drop_redundant(field, pieces)
+        np.testing.assert_array_equal(left.centre[: left.end], means[:groups])
+        np.testing.assert_allclose(left.mass.sum(), 1, rtol=1e-5)
 
 
 def test_junk_of_many_widths_does_not_swallow_the_class_at_its_centre():

@@ -3,6 +3,7 @@
 A piece is a Student-t whose tails are heavy in few dimensions, as measured classes' are, and nearly Gaussian in many.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -71,7 +72,14 @@ def assign(pieces: Pieces, x: Float[Array, "rows dim"], shape: Shape) -> Labels:
 
 def refit(pieces: Pieces, x: Float[Array, "rows dim"], weight: Float[Array, " rows"], shape: Shape) -> Pieces:
     """One EM step. A piece with under two and a half rows is freed."""
-    dim, (mass, squared, pulled, first) = pieces.dim, _expected_sums(pieces, x, weight, shape)
+
+    def terms(odds: Array, inverse: Array, base: Array, weight: Array, x: Array) -> tuple[Array, ...]:
+        share = weight * inverse
+        pull = odds * share / base
+        return dot(odds, share), dot(odds, share * weight), pull.sum(1), dot(pull, x)
+
+    dim = pieces.dim
+    mass, squared, pulled, first = _expected_sums(terms, [(), (), (), (dim,)], pieces, x, weight, shape)
     typical = divide(squared, mass)  # the weight of one of its own rows
     live = mass > 2.5 * jnp.maximum(typical, row_mass(weight))
     move = jnp.where(live[:, None], divide(first, pulled[:, None]) - pieces.centre, 0)
@@ -84,12 +92,29 @@ def refit(pieces: Pieces, x: Float[Array, "rows dim"], weight: Float[Array, " ro
     return Pieces.of(jnp.where(live, mass, 0), pieces.centre + move, unbiased)
 
 
-def _expected_sums(pieces: Pieces, x: Array, weight: Array, shape: Shape) -> tuple[Array, ...]:
-    """For each piece, sums over the rows that it owns: of weights, their squares, pulls, and rows times pulls."""
+def worth(pieces: Pieces, x: Float[Array, "rows dim"], weight: Float[Array, " rows"]) -> Float[Array, " slots"]:
+    """The log likelihood that would be lost if a piece's mass went to all the others in proportion."""
+
+    def terms(odds: Array, inverse: Array, _: Array, weight: Array, __: Array) -> tuple[Array]:
+        return (dot(-jnp.log1p(-jnp.minimum(odds * inverse, 0.999)), weight),)
+
+    lost, total = _expected_sums(terms, [()], pieces, x, weight, Shape.usual(pieces.dim))[0], pieces.mass.sum()
+    return lost + total * jnp.log1p(-jnp.minimum(pieces.mass / total, 0.9))
+
+
+def _expected_sums(
+    terms: Callable[..., tuple[Array, ...]],
+    shapes: list[tuple[int, ...]],
+    pieces: Pieces,
+    x: Array,
+    weight: Array,
+    shape: Shape,
+) -> tuple[Array, ...]:
+    """For each piece, `terms(odds, inverse, base, weight, x)` over all rows. It owns `odds * inverse` of a row."""
     blocks = pieces.blocks()
 
     def zeros(count: int) -> tuple[Array, ...]:
-        return jnp.zeros(count), jnp.zeros(count), jnp.zeros(count), jnp.zeros((count, pieces.dim))
+        return tuple(jnp.zeros((count, *each)) for each in shapes)
 
     def add_rows(sums: tuple[Array, ...], weight: Array, x: Array) -> tuple[tuple[Array, ...], None]:
         rows = pieces.anchored(x)
@@ -104,12 +129,10 @@ def _expected_sums(pieces: Pieces, x: Array, weight: Array, shape: Shape) -> tup
             total = jnp.where(i < blocks, total * jnp.exp(top - higher) + odds.sum(0), total)
 
             def share_out() -> tuple[Array, ...]:
-                share = divide(weight, total)
-                pull = odds * share / base
-                return dot(odds, share), dot(odds, share * weight), pull.sum(1), dot(pull, x)
+                return terms(odds, divide(jnp.ones(()), total), base, weight, x)
 
-            terms = jax.lax.cond(i >= blocks - 1, share_out, lambda: zeros(BLOCK))
-            return tuple(old.at[slots].add(term) for old, term in zip(sums, terms, strict=True)), higher, total
+            found = jax.lax.cond(i >= blocks - 1, share_out, lambda: zeros(BLOCK))
+            return tuple(old.at[slots].add(new) for old, new in zip(sums, found, strict=True)), higher, total
 
         return jax.lax.fori_loop(0, 2 * blocks - 1, visit, (sums, jnp.full(len(x), -1e30), jnp.zeros(len(x))))[0], None
 

@@ -13,9 +13,9 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from jaxld._linalg import Anchored, divide, squared_distances
 from jaxld._stage import stage
 from jaxld._stats import effective_count
-from jaxld.groups.em import Shape, assign, refit
+from jaxld.groups.em import Shape, assign, refit, worth
 from jaxld.groups.field import Field
-from jaxld.groups.pieces import BLOCK, Pieces, best_piece, fold_blocks, join_pairs, row_mass, worth_of_split
+from jaxld.groups.pieces import BLOCK, HEAVY, Pieces, best_piece, fold_blocks, join_pairs, row_mass, worth_of_split
 
 MAX_ROUNDS = 16
 NEIGHBOURS = 32  # the most that seed a piece
@@ -63,6 +63,24 @@ def settle(field: Field, pieces: Pieces) -> Pieces:
     shape = Shape.usual(pieces.dim)
     pieces = jax.lax.fori_loop(0, 1 + few, lambda _, pieces: refit(pieces, field.x, field.weight, shape), pieces)
     return _merge(field, pieces, len(field.x))
+
+
+@stage()
+def drop_redundant(field: Field, pieces: Pieces) -> Pieces:
+    """Without the heavy pieces that the others do better without.
+
+    EM is slow to drain a piece in the middle of many close groups, which would pass for one more or bridge them all.
+    """
+    index, weight = field.wide_batch
+    x = field.x[index]
+
+    def drop_worst(state: tuple[Pieces, Array]) -> tuple[Pieces, Array]:
+        pieces = state[0]
+        value = jnp.where(pieces.mass >= HEAVY * field.share, worth(pieces, x, weight), 0)
+        left = jnp.where((value < 0) & (jnp.arange(pieces.slots) == value.argmin()), 0, pieces.mass)
+        return Pieces(pieces.centre, pieces.variance, left * divide(pieces.mass.sum(), left.sum())), value.min() < 0
+
+    return jax.lax.while_loop(lambda state: state[1], drop_worst, (pieces, jnp.asarray(True)))[0].packed()
 
 
 def _is_cheap(field: Field, pieces: Pieces) -> Array:

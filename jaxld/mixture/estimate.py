@@ -20,7 +20,7 @@ from jaxld.groups.field import Field
 from jaxld.groups.finish import finish, outer_distances
 from jaxld.groups.members import Members
 from jaxld.groups.pieces import HEAVY, Pieces
-from jaxld.groups.search import search, settle
+from jaxld.groups.search import drop_redundant, search, settle
 from jaxld.groups.shed import rows_per_piece, shed_junk
 from jaxld.groups.subspace import search_in_subspace, search_rank
 from jaxld.groups.valleys import join_across_ridges
@@ -87,7 +87,7 @@ def learn_mixture(
             pieces = search(field, Pieces.empty(field.slots, span), keys[3])
         pieces = shed_junk(field, done(pieces), Members.of(field, pieces), sample.frame.dim, keys[4])
         pieces = decode_pieces(sample, field, pieces, Members.of(field, pieces), basis, degree, keys[5])
-        pieces = done(settle(field, pieces))
+        pieces = done(drop_redundant(field, settle(field, pieces)))
 
         widest = math.inf if sample.sigma is None else 1.25 * sample.sigma * math.sqrt(sample.frame.dim / span)
         groups = join_across_ridges(field, pieces, Members.of(field, pieces), widest)
