@@ -1,5 +1,6 @@
 """Join pieces into groups wherever no density valley parts them, so that an elongated class stays whole."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -106,6 +107,11 @@ def _inside(dim: int) -> float:
     return dim**2 / (2 * dim + 12)
 
 
+def distinct_widths(dim: int) -> float:
+    """The ratio of deviations that keeps two groups about one centre apart. In few dimensions their rows mingle."""
+    return math.exp(2.5 / math.sqrt(dim))
+
+
 def _has_valley(field: Field, members: Members, whole: Pieces, pair: Int[Array, "2"]) -> Bool[Array, ""]:
     """Whether the two groups' rows thin out between them: along the line of centres, or outwards from the tighter."""
     pair = pair[jnp.argsort(whole.variance[pair])]
@@ -125,9 +131,8 @@ def _has_valley(field: Field, members: Members, whole: Pieces, pair: Int[Array, 
     distinct, separation = _separation(place, weight)
     separation = jnp.where(distinct > 0.4, separation, 0)  # else the line is mostly the centres' own noise
     apart = (significant & (separation > 2.5)) | ((depth < 0.5) & (separation > 4.2) & ~nested)
-    # Outwards, only many dimensions keep two widths apart; in few, a class's own tails leave such gaps.
-    # A handful of rows can lie that close together by chance.
-    shells = both.dim * jnp.log(both.variance[1] / both.variance[0]) ** 2 > 25
+    # A handful of rows can lie close together by chance.
+    shells = both.variance[1] > distinct_widths(both.dim) ** 2 * both.variance[0]
     shells &= effective_count(weight[0]) >= 8 * field.copies
     return apart | (shells & _is_out_of_reach(root(squares + second * (2 * along + gap)), weight))
 

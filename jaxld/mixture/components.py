@@ -13,7 +13,7 @@ from jaxld.groups.em import Labels, Shape, assign, refit
 from jaxld.groups.field import Field
 from jaxld.groups.finish import outer_distances
 from jaxld.groups.pieces import HEAVY, Pieces, fold_blocks, union
-from jaxld.groups.valleys import MUCH_WIDER, Groups
+from jaxld.groups.valleys import MUCH_WIDER, Groups, distinct_widths
 
 
 class Components(NamedTuple):
@@ -75,16 +75,16 @@ def _is_background(groups: Pieces) -> Bool[Array, " slots"]:
 
     A group covers what is within three of its own standard deviations.
     """
-    centres = groups.anchored(groups.centre)
+    centres, plain = groups.anchored(groups.centre), max(2, distinct_widths(groups.dim))
 
     def update(background: Array, slots: Array, block: Pieces) -> Array:
         gaps, spread = root(block.distances(centres)), jnp.sqrt(block.variance)[:, None]
         covers, touches = gaps <= 3 * spread, gaps <= 3 * (spread + jnp.sqrt(groups.variance))
         denser = groups.height > block.height[:, None] + jnp.log(5)
         ratio = jnp.where(covers & denser, spread / jnp.sqrt(groups.variance), 0)
-        # What each covered group's ratio has beyond 2 is multiplied up, in full if that group is as heavy.
-        together = jnp.maximum(ratio / 2, 1) ** jnp.minimum(divide(groups.mass, block.mass[:, None]), 1)
-        backdrop = (block.mass > 0) & (jnp.maximum(ratio.max(1), 2 * together.prod(1)) > MUCH_WIDER)
+        # What each covered group's ratio has beyond `plain` is multiplied up, in full if that group is as heavy.
+        together = jnp.maximum(ratio / plain, 1) ** jnp.minimum(divide(groups.mass, block.mass[:, None]), 1)
+        backdrop = (block.mass > 0) & ((ratio.max(1) > MUCH_WIDER) | (together.prod(1) > MUCH_WIDER / 2))
         patches = backdrop[:, None] & touches & ~denser
         return background.at[slots].max(backdrop) | patches.any(0)
 
