@@ -131,9 +131,9 @@ def _has_valley(field: Field, members: Members, whole: Pieces, pair: Int[Array, 
     distinct, separation = _separation(place, weight)
     separation = jnp.where(distinct > 0.4, separation, 0)  # else the line is mostly the centres' own noise
     apart = (significant & (separation > 2.5)) | ((depth < 0.5) & (separation > 4.2) & ~nested)
-    # A handful of rows can lie close together by chance.
     shells = both.variance[1] > distinct_widths(both.dim) ** 2 * both.variance[0]
-    shells &= effective_count(weight[0]) >= 8 * field.copies
+    # A handful of light rows can lie close together by chance.
+    shells &= (effective_count(weight[0]) >= 8 * field.copies) | (both.mass[0] >= HEAVY * field.share)
     return apart | (shells & _is_out_of_reach(root(squares + second * (2 * along + gap)), weight))
 
 
