@@ -17,6 +17,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -159,7 +160,6 @@ def mean() -> None:
 
 
 def first_call(name: str) -> tuple[str, ...]:
-    jax.config.update("jax_enable_compilation_cache", False)
     x = datasets.corrupted_gaussian(KEY, 20_000, 64, 0.05 if name != "robust_mean" else 0.95, "crumbs").x
     call = functools.partial(getattr(jaxld, name), x, 0.05, sigma=1.0, key=KEY)
     cold, warm = timed(call, 1, warm_up=False)[0], timed(call, warm_up=False)[0]
@@ -168,12 +168,15 @@ def first_call(name: str) -> tuple[str, ...]:
 
 def cold() -> None:
     header("estimator", "first call", "later calls", "peak memory of the process")
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # for the new processes, before they compile anything
+    # A spawned process would inherit this one's peak memory, and JAX must not start before a fork.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([])
     for name in ("list_decode", "learn_mixture", "robust_mean"):
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            row(*pool.apply(first_call, (name,)))
+        with ProcessPoolExecutor(1, context) as pool:
+            row(*pool.submit(first_call, name).result())
     command = [sys.executable, Path(__file__).with_name("quickstart.py")]
-    uncached = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
-    took = timed(lambda: subprocess.run(command, env=uncached, capture_output=True, check=True), warm_up=False)[0]
+    took = timed(lambda: subprocess.run(command, capture_output=True, check=True), warm_up=False)[0]
     row("the whole quickstart", f"{took:.1f} s", "", "")
 
 
