@@ -57,6 +57,16 @@ def test_radius_holds_when_junk_lines_up_with_the_inliers_own_widest_directions(
     assert radius_holds(np.zeros(DIM), result)
 
 
+@pytest.mark.parametrize("seed", [113, 217])  # on these, only cuts that cost many inliers narrow the root
+def test_costly_cuts_are_taken_where_the_radius_would_be_poor(seed):
+    rng = np.random.default_rng(seed)
+    x = rng.standard_normal((ROWS, DIM))
+    centres = rng.standard_normal((19, DIM)) * np.exp(rng.uniform(-1, 2.3, (19, 1)))
+    x[100:] = 2 * x[100:] + np.repeat(centres, 100, 0)
+    result = jaxld.list_decode(np.float32(x), 0.05, sigma=1.0, key=KEY)
+    assert radius_holds(np.zeros(DIM), result) and result.radii[gaps(np.zeros(DIM), result).argmin()] < 3 / 0.05**0.5
+
+
 def test_the_tree_alone_finds_a_hidden_group_at_degree_two():
     data = datasets.corrupted_gaussian(KEY, 60_000, 24, 0.01, "hidden")
     result = jaxld.list_decode(data.x, 0.01, sigma=1.0, degree=2, polish=False, key=KEY)
