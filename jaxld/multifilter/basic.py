@@ -180,7 +180,8 @@ def _decide(
     # Peeling off one of many groups pays only if the inliers last until all are peeled, or if it gains much at once.
     peels = jnp.minimum(subset.odds, jnp.log1p(subset.odds) / -jnp.log(jnp.minimum(shares, 0.999)))
     lasts = (loss * peels <= 1.3 * spare) | (radii < 0.8 * radius) | ~splits[:, None, None] | (degree > 1)
-    lasts |= radius**2 * tails.mass > 9  # a radius as poor as 3 / sqrt(alpha) is worth any gain
+    if not tails.heavy:  # then 3 / sqrt(alpha) is a poor radius, and worth any gain
+        lasts |= radius**2 * tails.mass > 9
     lasts &= (degree == 1) | (subset.odds > LOW_ODDS) | (loss <= 0.03)
     radii = jnp.where(lasts & (loss <= spare), radii + loss, jnp.inf)
     level = jnp.argmin(radii, axis=-1, keepdims=True)
