@@ -9,6 +9,7 @@ import numpy as np
 from jaxld._result import is_traced
 
 SMALLEST_SHARE = 1e-4
+LARGEST_SIZE = 100_000  # no list is longer, even at the smallest share
 
 
 def _number(name: str, value: Any) -> float:
@@ -68,6 +69,12 @@ def optional_count(name: str, value: Any) -> int | None:
         return None
     check_counts(**{name: value})
     return int(value)
+
+
+def check_size(value: Any) -> int | None:
+    if (size := optional_count("size", value)) and size > LARGEST_SIZE:
+        raise ValueError(f"size is the length of the list, at most {LARGEST_SIZE:,}, not {size:,}.")
+    return size
 
 
 def require_size_if_traced(size: int | None, arrays: Any) -> None:

@@ -6,14 +6,19 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 Carry = TypeVar("Carry")
+RUN = 2**13  # so many float32 terms, added one after another, err by under a part in 4,000
 
 
 def block_rows(width: int) -> int:
-    """How many rows to take at a time if each needs `width` numbers. An accelerator needs many to keep it busy."""
-    return max((2**19 if jax.default_backend() == "cpu" else 2**26) // width, 16)
+    """How many rows to take at a time if each needs `width` numbers. An accelerator needs many to keep it busy.
+
+    Narrow rows get no longer blocks, since a product may add up a block's rows one after another.
+    """
+    numbers, narrowest = (2**19, 32) if jax.default_backend() == "cpu" else (2**26, 256)
+    return max(numbers // max(width, narrowest), 16)
 
 
 def cut(array: Array, begin: Array, size: int, axis: int = 0) -> Array:
@@ -66,10 +71,24 @@ def map_rows(function: Callable[..., Any], x: Float[Array, "rows dim"], *arrays:
 def sum_rows(
     term: Callable[..., Any], weight: Array | None, x: Float[Array, "rows dim"], *arrays: Array, width: int = 0
 ) -> PyTree:
-    """`term(weight, x, *arrays)`, a weighted sum over the rows."""
+    """`term(weight, x, *arrays)`, a weighted sum over the rows whose error does not grow with their number."""
     shapes = jax.eval_shape(term, jnp.ones(1), *(array[:1] for array in (x, *arrays)))
+    zeros, width = jax.tree.map(jnp.zeros_like, shapes), width or x.shape[1]
 
-    def add(sums: PyTree, *blocks: Array) -> tuple[PyTree, None]:
-        return jax.tree.map(jnp.add, sums, term(*blocks)), None
+    def add(carry: tuple[PyTree, PyTree], *blocks: Array) -> tuple[tuple[PyTree, PyTree], None]:
+        # Kahan's summation. Each block's sum is used twice, so XLA cannot fold its terms into the running one.
+        sums, lost = carry
+        terms = jax.tree.map(jnp.add, term(*blocks), lost)
+        new = jax.tree.map(jnp.add, sums, terms)
+        return (new, jax.tree.map(lambda term, new, old: term - (new - old), terms, new, sums)), None
 
-    return scan_rows(add, jax.tree.map(jnp.zeros_like, shapes), width or x.shape[1], weight, x, *arrays)[0]
+    return scan_rows(add, (zeros, zeros), width, weight, x, *arrays)[0][0]
+
+
+def sum_by_label(
+    terms: Float[Array, "rows *rest"], label: Int[Array, " rows"], count: int
+) -> Float[Array, "count *rest"]:
+    """`jax.ops.segment_sum` in short runs. In one run, a term under 2^-24 of the sum so far would be lost whole."""
+    runs = math.ceil(len(label) / RUN)
+    places = jnp.where((label >= 0) & (label < count), jnp.arange(len(label)) // RUN * count + label, -1)
+    return jax.ops.segment_sum(terms, places, runs * count).reshape(runs, count, *terms.shape[1:]).sum(0)

@@ -23,6 +23,9 @@ class Status(enum.IntEnum):
     OUT_OF_STEPS = 4
     TOO_MUCH_JUNK = 5
     WRONG_COUNT = 6
+    MISSING_VALUES = 7
+    OUT_OF_RANGE = 8
+    TOO_FEW_ROWS = 9
 
     @property
     def message(self) -> str:
@@ -37,6 +40,12 @@ _MESSAGES = {
     Status.OUT_OF_STEPS: "The search ran out of steps or room. Radii hold but are wide. Raise alpha, or add rows.",
     Status.TOO_MUCH_JUNK: "The rows do not fit one Gaussian plus a share eps of junk. Raise eps or sigma.",
     Status.WRONG_COUNT: "The rows do not support so many components. Lower num_components.",
+    Status.MISSING_VALUES: "Too many rows hold NaN, infinity or a missing value. Fill those in, or drop their columns.",
+    Status.OUT_OF_RANGE: (
+        "Rows that could be the real ones are too large, beside the others or sigma, to be searched with them. "
+        "Remove them, or fit them apart."
+    ),
+    Status.TOO_FEW_ROWS: "So few rows do not show their spread. Add rows, raise alpha or min_weight, or give sigma.",
 }
 
 
@@ -65,7 +74,8 @@ class Result(eqx.Module):
 
     def to_dict(self) -> dict[str, Any]:
         """The array fields by name: what `numpy.savez` takes, and what the constructor takes back."""
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.repr}
+        arrays = {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.repr}
+        return arrays | ({"columns": np.array(names)} if (names := getattr(self, "columns", ())) else {})
 
     def __repr__(self) -> str:
         def show(leaf: Any) -> Any:
@@ -78,10 +88,22 @@ class Result(eqx.Module):
         return f"{type(self).__name__}(\n" + "".join(f"  {line}\n" for line in lines if line[:5] != "code=") + ")"
 
 
-def warn_unless_ok(result: Result) -> None:
+def column_names() -> Any:
+    """The field for the labels of the data frame that was fitted, by which later frames are read."""
+    return eqx.field(default=(), static=True, repr=False, converter=lambda names: tuple(map(str, names)))
+
+
+def warn_unless_ok(result: Result, x: Any, columns: tuple[str, ...]) -> None:
+    """`x` is the matrix that was fitted, and `columns` its labels if it had any."""
     status = result.status
-    if isinstance(status, Status) and status != Status.OK:
-        warnings.warn(f"{status.name}: {status.message}", RuntimeWarning, stacklevel=4)
+    if not isinstance(status, Status) or status == Status.OK:
+        return
+    message = f"{status.name}: {status.message}"
+    if status == Status.MISSING_VALUES and not is_traced(x):
+        missing = np.asarray(jnp.mean(~jnp.isfinite(x), axis=0))
+        name = repr(columns[missing.argmax()]) if len(columns) == len(missing) else missing.argmax()
+        message += f" Column {name} is missing in {missing.max():.0%} of the rows."
+    warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
 def heaviest_first(
@@ -93,7 +115,17 @@ def heaviest_first(
     return order[jnp.where(filled, jnp.arange(size), 0)], filled
 
 
+def with_length(result: Any, size: int | None) -> Any:
+    """With every array that runs along the list padded to `size`; without one, with the padding cut off."""
+    return _resize(result, size or sum(result.valid.tolist()))
+
+
 @jax.jit(static_argnames="length")
-def shorten(result: Any, length: int) -> Any:
-    """Cut the padding off every array that runs along the list."""
-    return jax.tree.map(lambda leaf: leaf[:length] if leaf.ndim else leaf, result)
+def _resize(result: Any, length: int) -> Any:
+    def resize(path: Any, leaf: Array) -> Array:
+        if not leaf.ndim or length <= len(leaf):
+            return leaf[:length] if leaf.ndim else leaf
+        padding = jnp.zeros_like(leaf[:1]) if path[0].name in ("valid", "support", "weights") else leaf[:1]
+        return jnp.concatenate([leaf, jnp.repeat(padding, length - len(leaf), axis=0)])
+
+    return jax.tree.map_with_path(resize, result)

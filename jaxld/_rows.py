@@ -13,10 +13,11 @@ from jaxld._result import is_traced
 
 
 class Layout(eqx.Module):
-    """How a row's columns fold back into the caller's pytree."""
+    """How a row's columns fold back into the caller's pytree, and their labels where they came from data frames."""
 
     structure: Any = eqx.field(static=True)
     shapes: tuple[tuple[int, ...], ...] = eqx.field(static=True)
+    columns: tuple[str, ...] = eqx.field(static=True)
 
     def restore(self, flat: Float[Array, "... dim"]) -> PyTree:
         parts = jnp.split(flat, np.cumsum([math.prod(shape) for shape in self.shapes])[:-1], axis=-1)
@@ -34,42 +35,71 @@ class Rows(eqx.Module):
 
 def read_rows(x: Any, sample_weight: Any, share: float) -> Rows:
     """Check and convert an estimator's data. Groups of weight `share` must survive the conversion."""
-    leaves, layout = _leaves(x)
+    refuse_tuple_of_rows("x", x)
+    leaves, layout = _with_layout(x)
     if not sum(leaf.size for leaf in leaves):
         raise ValueError(f"x needs at least one row and one column; got shape {leaves[0].shape}.")
     for leaf in leaves:
         _require_resolution(leaf, share)
-    return Rows(_join(leaves), _read_weight(sample_weight, len(leaves[0])), layout)
+    return Rows(_on_device(join(leaves)), _read_weight(sample_weight, len(leaves[0])), layout)
 
 
 def flatten(x: Any) -> tuple[Float[Array, "rows dim"], Layout]:
     """`x`, in any form that the estimators take, as a matrix; and the way back."""
-    leaves, layout = _leaves(x)
-    return _join(leaves), layout
+    leaves, layout = _with_layout(x)
+    return _on_device(join(leaves)), layout
 
 
-def rows_like(x: Any, means: Float[Array, "k dim"]) -> Float[Array, "rows dim"]:
-    """New rows for a fitted result. A single row may come without its leading axis."""
-    matrix, dim = flatten(x)[0], means.shape[1]
-    if matrix.shape == (dim, 1):
-        return matrix.reshape(1, dim)
-    if matrix.shape[1] != dim:
-        raise ValueError(f"x has shape {matrix.shape}, but the result was fitted to {dim} columns.")
-    return matrix
+def refuse_tuple_of_rows(name: str, x: Any) -> None:
+    """NumPy reads a tuple of like arrays as rows, and JAX as a pytree. A pair of matrices is plainly the second."""
+    if type(x) is tuple and len(shapes := {getattr(item, "shape", None) or _length(item) for item in x}) == 1:
+        if (shape := shapes.pop()) and (len(shape) == 1 or len(x) > 2):
+            raise ValueError(
+                f"{name} is a tuple of {len(x)} arrays of shape {shape}, which could be rows or a pytree. "
+                f"Pass list({name}) if they are rows, and dict(enumerate({name})) if not."
+            )
 
 
-def _leaves(x: Any) -> tuple[list[Any], Layout]:
+def _length(item: Any) -> tuple[int, ...]:
+    return np.shape(item) if isinstance(item, list) and _all_numbers(item) else ()
+
+
+def split(x: Any) -> tuple[list[Any], list[list[str] | None], Any]:
+    """The arrays in `x`, the column labels of those that were data frames, and its structure."""
     if isinstance(x, list):  # rows, as in NumPy
         x = jnp.asarray(x) if is_traced(x) else _numeric("x", x)
-    leaves, structure = jax.tree.flatten(x, is_leaf=lambda node: isinstance(node, list) and _all_numbers(node))
-    leaves = [leaf if isinstance(leaf, jax.Array) else _numeric("x", leaf) for leaf in leaves]
+
+    def is_leaf(node: Any) -> bool:  # JAX's sparse matrices are pytrees of their entries and indices
+        return hasattr(node, "todense") or (isinstance(node, list) and _all_numbers(node))
+
+    named, structure = jax.tree.flatten_with_path(x, is_leaf=is_leaf)
+    leaves = [leaf if isinstance(leaf, jax.Array) else _numeric("x", leaf) for _, leaf in named]
+    if any(jnp.iscomplexobj(leaf) for leaf in leaves):
+        raise ValueError("x must be real: put real and imaginary parts in columns of their own.")
+    labels = [
+        [f"{jax.tree_util.keystr(path)}{label}" for label in leaf.columns] if hasattr(leaf, "columns") else None
+        for path, leaf in named
+    ]
+    return leaves, labels, structure
+
+
+def join(leaves: list[Any]) -> Any:
+    """Side by side, as floats. NumPy arrays stay on the host, where a new shape compiles nothing."""
     shapes = [leaf.shape for leaf in leaves]
     if not leaves or any(not shape or shape[0] != shapes[0][0] for shape in shapes):
         raise ValueError(f"x needs arrays with one common leading axis, the rows; got shapes {shapes}.")
-    if any(jnp.iscomplexobj(leaf) for leaf in leaves):
-        raise ValueError("x must be real: put real and imaginary parts in columns of their own.")
-    single_column = jax.tree_util.treedef_is_leaf(structure) and len(shapes[0]) == 1
-    return leaves, Layout(structure, ((1,),) if single_column else tuple(shape[1:] for shape in shapes))
+    blocks = [_floats(leaf.reshape(len(leaf), math.prod(leaf.shape[1:]))) for leaf in leaves]
+    on_host = all(isinstance(block, np.ndarray) for block in blocks)
+    return blocks[0] if len(blocks) == 1 else (np if on_host else jnp).concatenate(blocks, axis=1)
+
+
+def _with_layout(x: Any) -> tuple[list[Any], Layout]:
+    leaves, labels, structure = split(x)
+    if not leaves or any(not leaf.ndim for leaf in leaves):
+        raise ValueError(f"x needs arrays with a leading axis, the rows; got shapes {[a.shape for a in leaves]}.")
+    single_column = jax.tree_util.treedef_is_leaf(structure) and leaves[0].ndim == 1
+    shapes = ((1,),) if single_column else tuple(leaf.shape[1:] for leaf in leaves)
+    return leaves, Layout(structure, shapes, tuple(name for names in labels for name in names or ()))
 
 
 def _all_numbers(items: list[Any]) -> bool:
@@ -77,29 +107,29 @@ def _all_numbers(items: list[Any]) -> bool:
 
 
 def _numeric(name: str, value: Any) -> np.ndarray:
-    if hasattr(value, "toarray"):
-        raise ValueError(f"{name} is sparse: pass {name}.toarray().")
+    if hasattr(value, "todense"):
+        raise ValueError(f"{name} is sparse: pass {name}.todense().")
     try:
         if hasattr(value, "isna"):  # pandas, whose missing values NumPy cannot convert
             value = value.to_numpy(float, na_value=np.nan) if value.isna().to_numpy().any() else value.to_numpy()
         if np.ma.isMaskedArray(value):
             value = np.ma.filled(value.astype(float), np.nan)
         array = np.asarray(value)
+        if array.dtype.names:
+            raise TypeError("a structured array has fields in place of columns")
         return array.astype(float) if array.dtype.kind in "OSU" else array
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be numbers in a rectangular shape: {error}") from error
 
 
-def _floats(array: Any) -> Array:
+def _floats(array: Any) -> Any:
     """In JAX's default precision. Values beyond its range become infinite, and so junk."""
     with np.errstate(over="ignore"):
-        array = array.astype(jnp.result_type(float), copy=False)
+        return array.astype(jnp.result_type(float), copy=False)
+
+
+def _on_device(array: Any) -> Array:
     return array if isinstance(array, jax.Array) else jax.device_put(array)
-
-
-def _join(leaves: list[Any]) -> Float[Array, "rows dim"]:
-    blocks = [_floats(leaf.reshape(len(leaf), math.prod(leaf.shape[1:]))) for leaf in leaves]
-    return blocks[0] if len(blocks) == 1 else jnp.concatenate(blocks, axis=1)
 
 
 def _read_weight(sample_weight: Any, rows: int) -> Float[Array, " rows"] | None:
@@ -111,7 +141,12 @@ def _read_weight(sample_weight: Any, rows: int) -> Float[Array, " rows"] | None:
         raise ValueError(f"sample_weight needs one entry for each row, shape ({rows},), not {weight.shape}.")
     if not is_traced(sound := (weight.min() >= 0) & (weight.max() > 0) & (weight.max() < np.inf)) and not sound:
         raise ValueError("sample_weight must be finite, not negative and not all zero.")
-    return _floats(weight if on_device else weight / weight.max())
+    if not on_device:
+        return _on_device(_floats(weight / weight.max()))
+    # Weights are relative, and their sum must not overflow. The largest one's reciprocal could underflow.
+    weight = _floats(weight)
+    scale = jax.lax.rsqrt(jax.lax.stop_gradient(jnp.abs(weight).max()))
+    return jax.lax.optimization_barrier(weight * scale) * scale
 
 
 def _require_resolution(leaf: Any, share: float) -> None:

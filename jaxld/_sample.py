@@ -1,5 +1,6 @@
 """The working copy of the data: finite, in safe units, of bounded size, and outside differentiation."""
 
+import dataclasses
 import math
 
 import equinox as eqx
@@ -8,12 +9,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxld._linalg import dot
+from jaxld._result import Status
 from jaxld._rows import Rows
 from jaxld._sharding import replicate
 from jaxld._stage import bucket, stage
 from jaxld._stats import quantile
 
 HUGE = 1e12  # units; sums of squares stay far inside float32's range
+LARGE = 1e9  # units; a Gaussian with some of its rows below this has none above HUGE
+NEARLY_ALL = 0.98  # of a group's weight
 
 
 class Frame(eqx.Module):
@@ -23,7 +27,18 @@ class Frame(eqx.Module):
     basis: Float[Array, "dim span"] | None  # the rows' span, where there are more columns than rows
     total: Float[Array, ""]  # all rows' weight, junk included
     sound: Bool[Array, ""]  # whether traced arguments were valid
+    incomplete: Bool[Array, ""]  # whether rows with NaN or infinity leave too little weight for a group
+    overflowed: Bool[Array, ""]  # whether the rows that are too large to use could be a group
     dim: int = eqx.field(static=True)
+
+    @property
+    def problems(self) -> dict[Status, Array]:
+        """What is wrong before any search begins."""
+        return {
+            Status.BAD_ARGUMENT: ~self.sound,
+            Status.MISSING_VALUES: self.incomplete,
+            Status.OUT_OF_RANGE: self.overflowed,
+        }
 
     def clean(self, x: Array, weight: Array | None) -> tuple[Float[Array, "rows dim"], Float[Array, " rows"]]:
         """Rows in working units and their shares of the total weight. Unusable rows are zero in both."""
@@ -85,11 +100,16 @@ def take_sample(
     rows, sigma = jax.lax.stop_gradient((rows, sigma))
     given = jnp.ones(len(rows.x)) if rows.weight is None else rows.weight
     sound = jnp.all((given >= 0) & jnp.isfinite(given)) & (given.max() > 0)
-    unit = _unit(rows.x, given / given.sum(), share)
     if sigma is not None:
         sound &= jnp.isfinite(sigma) & jnp.greater(sigma, 0)
-        sigma = jnp.clip(jnp.where(sound, sigma / unit, 1), 1 / HUGE, HUGE)
-    frame = Frame(unit, None, jnp.where(sound, given.sum(), jnp.inf), sound, rows.x.shape[1])
+        sigma = jnp.where(sound, sigma, 1)
+    magnitude, shares, least = _magnitudes(rows.x), given / given.sum(), NEARLY_ALL * share
+    finite = jnp.where(jnp.isfinite(magnitude), shares, 0)
+    unit = _unit(magnitude, finite, least, sigma)
+    large, huge = (jnp.sum(jnp.where(magnitude / unit > limit, finite, 0)) for limit in (LARGE, HUGE))
+    total, overflowed = jnp.where(sound, given.sum(), jnp.inf), (large >= least) & (huge > 0)
+    frame = Frame(unit, None, total, sound, finite.sum() < least, overflowed, rows.x.shape[1])
+    sigma = None if sigma is None else sigma / unit
 
     if size < len(given):
         index, weight, step = draw(frame.clean(rows.x, given)[1], size, key)
@@ -98,7 +118,7 @@ def take_sample(
     else:
         (x, weight), index, step = frame.clean(rows.x, given), jnp.arange(size), jnp.zeros(())
     if frame.dim > size:  # QR errs relative to each row's own length, so huge rows do not blur the others
-        frame = Frame(unit, jnp.linalg.qr(x.T)[0], frame.total, sound, frame.dim)
+        frame = dataclasses.replace(frame, basis=jnp.linalg.qr(x.T)[0])
     extra = max(bucket(size, 1 if size <= 4096 else 4), 256) - size if padded else 0
     x = jnp.pad(frame.project(x), ((0, extra), (0, 0)))
     return Sample(x, jnp.pad(weight, (0, extra)), jnp.pad(index, (0, extra)), step, sigma, frame, size == len(given))
@@ -110,10 +130,22 @@ def _magnitudes(x: Float[Array, "rows dim"]) -> Float[Array, " rows"]:
     return jnp.where(jnp.isnan(x.sum(1)), jnp.inf, jnp.maximum(x.max(1), -x.min(1)))
 
 
-def _unit(x: Float[Array, "rows dim"], weight: Float[Array, " rows"], share: ArrayLike) -> Float[Array, ""]:
-    """About the median row's magnitude, unless that would make a group of weight `share` underflow."""
-    magnitude = _magnitudes(x)
-    weight = jnp.where(jnp.isfinite(magnitude) & (magnitude > 0), weight, 0)
-    small, middle = (quantile(magnitude, weight, part * weight.sum()) for part in (share / 2, 0.5))
-    unit = jnp.clip(jnp.minimum(middle, 1e6 * small), 2.0**-100, 2.0**100)
-    return jnp.where(weight.any(), jnp.ldexp(1.0, jnp.frexp(unit)[1]), 1)
+def _unit(
+    magnitude: Float[Array, " rows"], weight: Float[Array, " rows"], least: ArrayLike, sigma: ArrayLike | None
+) -> Float[Array, ""]:
+    """About the median row's magnitude, moved so that no group of weight `least` overflows or underflows.
+
+    Where no unit serves both the largest group and the smallest, the one nearest to 1 lets neither push out rows of
+    ordinary size. A given `sigma` stands for the smallest, and is always served.
+    """
+    weight = jnp.where(magnitude > 0, weight, 0)
+    total = weight.sum()
+    masses = jnp.stack([jnp.minimum(least, NEARLY_ALL * total), total / 2, total - NEARLY_ALL * least])
+    small, middle, large = jax.vmap(lambda mass: quantile(magnitude, weight, mass))(masses)
+    middle = jnp.where(total > 0, middle, 1)
+    if sigma is None:  # a group may be a million times tighter than it is far from zero
+        lowest, highest = large / LARGE, jnp.where(total > 0, 1e6 * small, 1)
+        unit = jnp.where(lowest <= highest, jnp.clip(middle, lowest, highest), jnp.clip(1, highest, lowest))
+    else:
+        unit = jnp.clip(jnp.maximum(middle, large / LARGE), sigma / LARGE, sigma * LARGE)
+    return jnp.ldexp(1.0, jnp.frexp(jnp.clip(unit, 2.0**-100, 2.0**100))[1])

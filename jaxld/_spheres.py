@@ -8,7 +8,6 @@ from jaxld._linalg import squared_norm
 from jaxld._sample import HUGE
 
 
-@jax.jit
 def score_rows(
     means: Float[Array, "k dim"],
     sigmas: Float[Array, " k"],

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from jaxld._blocks import map_rows, sum_rows
+from jaxld._blocks import map_rows, sum_by_label, sum_rows
 from jaxld._linalg import divide, dot, normalise, root, squared_norm, top_eigenpairs
 
 DENSE = 256  # up to this dimension a covariance is cheaper to form than to apply
@@ -49,10 +49,10 @@ def principal_axes(
         shift, matrix = covariance(x, shares, centre)
         return shift, *top_eigenpairs(matrix if about_mean else matrix + shift[:, None] * shift, count)
     y = (x - centre) * jnp.sqrt(shares)[:, None]
-    shift = dot(jnp.sqrt(shares), y)
+    shift = sum_rows(dot, jnp.sqrt(shares), y)
 
     def apply(axes: Array) -> Array:
-        second = dot(dot(axes, y.T), y)
+        second = sum_rows(lambda once, y: dot(dot(axes, y.T) * once, y), None, y)
         return second - dot(axes, shift)[:, None] * shift if about_mean else second
 
     def sharpen(_: Array, axes: Array) -> Array:
@@ -91,11 +91,11 @@ def moments(
     x: Float[Array, "rows dim"], weight: Float[Array, " rows"], label: Int[Array, " rows"], count: int
 ) -> tuple[Float[Array, " count"], Float[Array, "count dim"], Float[Array, " count"]]:
     """Each label's mass, mean, and variance per coordinate. Labels outside `range(count)` are left out."""
-    mass = jax.ops.segment_sum(weight, label, count)
+    mass = sum_by_label(weight, label, count)
     mean = jnp.zeros((count, x.shape[1]))
     for _ in range(2):  # the second pass sums small residuals, which mends the rounding of the first
-        mean += divide(jax.ops.segment_sum(weight[:, None] * (x - mean[label]), label, count), mass[:, None])
-    scatter = jax.ops.segment_sum(weight * squared_norm(x - mean[label]), label, count)
+        mean += divide(sum_by_label(weight[:, None] * (x - mean[label]), label, count), mass[:, None])
+    scatter = sum_by_label(weight * squared_norm(x - mean[label]), label, count)
     return mass, mean, divide(scatter, mass * x.shape[1])
 
 
@@ -121,11 +121,11 @@ def widest_spread(
 
     def sharpen(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         along = jnp.sum(y * state[1][label], axis=1)
-        image = jax.ops.segment_sum((share * along)[:, None] * y, label, count)
-        return jax.ops.segment_sum(share * along**2, label, count), normalise(image)
+        image = sum_by_label((share * along)[:, None] * y, label, count)
+        return sum_by_label(share * along**2, label, count), normalise(image)
 
     top, axis = jax.lax.fori_loop(0, 8, sharpen, (variance, normalise(jax.random.normal(key, mean.shape))))
-    rows = divide(jnp.ones(()), jax.ops.segment_sum(share**2, label, count))
+    rows = divide(jnp.ones(()), sum_by_label(share**2, label, count))
     likely = population_spread(top, variance * x.shape[1] / dim, divide(jnp.asarray(dim), rows))
     return Spread(likely, root(top) / gaussian_edge(dim, rows), axis)
 

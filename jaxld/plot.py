@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Circle
 
 from jaxld import Candidates, SphericalMixture, Tree
+from jaxld._new_rows import rows_like
 from jaxld._rows import flatten
 from jaxld.multifilter import Verdict
 
@@ -18,13 +19,13 @@ _MOST_ROWS = 20_000
 def candidates(result: Candidates, x: Any, ax: Axes | None = None) -> Axes:
     """The candidates and their certified balls over the rows, each row in the colour of its candidate."""
     labels = np.pad(result.inliers(x), ((1, 0), (0, 0))).argmax(0) - 1
-    return _discs(ax, x, labels, result.means, result.radii, result.valid, "Candidates and their certified balls")
+    return _discs(ax, x, labels, result, result.radii, "Candidates and their certified balls")
 
 
 def mixture(fit: SphericalMixture, x: Any, ax: Axes | None = None) -> Axes:
     """The components, circled at two sigmas, over the rows. Junk is grey."""
     title = f"Components at two sigmas; {float(fit.outlier_fraction):.0%} junk"
-    return _discs(ax, x, np.asarray(fit.predict(x)), fit.means, 2 * fit.sigmas, fit.valid, title)
+    return _discs(ax, x, np.asarray(fit.predict(x)), fit, 2 * fit.sigmas, title)
 
 
 def tree(result: Candidates | Tree, ax: Axes | None = None) -> Axes:
@@ -56,10 +57,10 @@ def tree(result: Candidates | Tree, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def _discs(ax: Axes | None, x: Any, labels: np.ndarray, means: Any, radii: Any, valid: Any, title: str) -> Axes:
+def _discs(ax: Axes | None, x: Any, labels: np.ndarray, result: Any, radii: Any, title: str) -> Axes:
     ax = ax or plt.subplots(figsize=(6, 5), layout="constrained")[1]
-    rows, valid = np.asarray(flatten(x)[0], float), np.asarray(valid)
-    means, radii = np.asarray(flatten(means)[0], float)[valid], np.asarray(radii)[valid]
+    rows, valid = np.asarray(rows_like(x, result.means, result.columns), float), np.asarray(result.valid)
+    means, radii = np.asarray(flatten(result.means)[0], float)[valid], np.asarray(radii)[valid]
     shown = np.flatnonzero(np.isfinite(rows).all(1))[:: -(-len(rows) // _MOST_ROWS)]
     rows, labels = rows[shown], labels[shown]
     plane = _plane(means, rows[labels >= 0])

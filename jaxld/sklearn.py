@@ -10,6 +10,7 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
 from jaxld import learn_mixture, list_decode, robust_mean
+from jaxld._new_rows import in_order
 from jaxld._stage import bucket
 
 
@@ -25,8 +26,17 @@ class _Estimator(BaseEstimator):
     def _read(self, X: Any, reset: bool = False) -> np.ndarray:
         if not reset:
             check_is_fitted(self)
+        if hasattr(X, "todense") and not hasattr(X, "toarray"):  # scikit-learn knows only SciPy's
+            raise TypeError("X is sparse: pass X.todense().")
+        if np.ma.isMaskedArray(X):  # scikit-learn would drop the mask
+            X = np.ma.filled(X.astype(float), np.nan)
         options: dict[str, Any] = {"dtype": [np.float64, np.float32], "ensure_all_finite": False}
-        return np.asarray(validate_data(self, X, reset=reset, **options))
+        x = np.asarray(validate_data(self, X, reset=reset, **options))
+        # scikit-learn checks the columns' labels only if they are strings.
+        labels = [str(label) for label in getattr(X, "columns", ())]
+        if reset:
+            self._columns = tuple(labels)
+        return in_order(x, labels or None, getattr(self, "_columns", ()), "X")
 
     def _run(self, estimator: Callable[..., Any], x: np.ndarray, share: float, sample_weight: Any, **more: Any) -> Any:
         weight = _check_sample_weight(sample_weight, x, ensure_non_negative=True)

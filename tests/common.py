@@ -51,3 +51,9 @@ def output_of(process):
     out, errors = process.communicate(timeout=600)
     assert process.returncode == 0, errors[-3000:]
     return out
+
+
+def in_a_row(rng, *groups):
+    """Rows from (count, place on the first axis, sigma) groups, in order."""
+    parts = [place * np.eye(DIM)[0] + sigma * rng.standard_normal((count, DIM)) for count, place, sigma in groups]
+    return np.float32(np.concatenate(parts))

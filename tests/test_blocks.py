@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxld._blocks import map_rows, sum_rows
+from jaxld._blocks import map_rows, sum_by_label, sum_rows
 from jaxld._linalg import Anchored, squared_distances
 from jaxld._stats import covariance
 
@@ -36,3 +36,19 @@ def test_distances_within_tight_groups_far_from_the_pivot(told):
     x = np.float32(np.repeat(places, 50, 0) + rng.standard_normal((250, 8)))
     found = jax.jit(squared_distances)(x[::50], Anchored.at(x[0], x), np.full(5, 8.0) if told else None)
     np.testing.assert_allclose(found, ((x[::50, None].astype(float) - x) ** 2).sum(-1), rtol=1e-3, atol=1e-2)
+
+
+def test_sums_over_more_rows_than_float32_can_count():
+    rows = 2**25
+
+    @jax.jit
+    def sums(weight, x):
+        label = (x[:, 0] > 0).astype(int)
+        blocked = sum_rows(
+            lambda weight, x, label: (sum_by_label(weight, label, 2)[1], weight @ x[:, 0]), weight, x, label
+        )
+        return *blocked, sum_by_label(weight, label, 2)[1], weight.sum()
+
+    np.testing.assert_allclose(
+        sums(np.full(rows, 0.7 / rows, np.float32), np.ones((rows, 1), np.float32)), 0.7, rtol=3e-4
+    )

@@ -3,7 +3,7 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
-from common import ALPHA, DIM, KEY, ROWS, corrupted, gaps, mixture, own_means, radius_holds
+from common import ALPHA, DIM, KEY, ROWS, corrupted, gaps, in_a_row, mixture, own_means, radius_holds
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -136,6 +136,26 @@ def test_no_group_is_reported():
         result = jaxld.list_decode(mixture().x, ALPHA, sigma=0.01, key=KEY)
     assert not result.ok and result.status is Status.NO_GROUP
     assert result.inliers(mixture().x).shape == (0, ROWS)
+
+
+@pytest.mark.parametrize("distance", [2, 3, 4])
+def test_without_sigma_some_finite_ball_holds_the_mean(distance):
+    x = in_a_row(np.random.default_rng(distance), (200, 0, 1), (1580, distance, 1), (220, -0.6 * distance, 0.01))
+    result = jaxld.list_decode(x, ALPHA, key=KEY)
+    assert result.ok and np.any((gaps(np.zeros(DIM), result) <= result.radii) & (result.radii < 10))
+
+
+def test_one_row_shows_no_spread():
+    x = np.random.default_rng(0).standard_normal((ROWS, DIM), np.float32)
+    with pytest.warns(RuntimeWarning, match="few rows"):
+        result = jaxld.list_decode(x, ALPHA, sample_weight=np.arange(ROWS) < 10, key=KEY)
+    assert result.status is Status.TOO_FEW_ROWS and np.isinf(result.radii).all()
+
+
+def test_a_candidate_that_is_ruled_out_claims_nothing():
+    x = in_a_row(np.random.default_rng(0), (800, 0, 1), (160, 30, 1), (1040, 0, 1e3))
+    result = jaxld.list_decode(x, ALPHA, sigma=1.0, key=KEY)
+    assert result.ok and np.isfinite(result.radii).tolist() == [True, False]
 
 
 def row_of_groups():

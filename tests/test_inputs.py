@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from common import ALPHA, DIM, KEY, ROWS, gaps, mixture, output_of, own_means, start_python
+from common import ALPHA, DIM, KEY, ROWS, gaps, in_a_row, mixture, output_of, own_means, start_python
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.experimental.sparse import BCOO
 
 import jaxld
 
@@ -93,6 +94,38 @@ def test_rows_that_are_all_unusable_are_reported():
     for estimator in (jaxld.list_decode, jaxld.learn_mixture, jaxld.robust_mean):
         with pytest.warns(RuntimeWarning):
             assert not estimator(np.full((ROWS, DIM), np.nan, np.float32), ALPHA, key=KEY).ok
+
+
+def test_an_empty_column_is_named():
+    frame = pd.DataFrame(X, columns=list("abcdefgh")).assign(f=np.nan)
+    for estimator in (jaxld.list_decode, jaxld.learn_mixture, jaxld.robust_mean):
+        for x, name in ((frame, "'f'"), (frame.to_numpy(), "5")):
+            with pytest.warns(RuntimeWarning, match=f"Column {name} is missing in 100%"):
+                assert estimator(x, ALPHA, key=KEY).status is jaxld.Status.MISSING_VALUES
+
+
+@pytest.mark.parametrize("sigma", [1.0, None])
+@pytest.mark.parametrize(("count", "size"), [(220, 1e-20), (800, 1e-20), (800, 1e-35), (800, 1e14)])
+def test_junk_does_not_set_the_unit(count, size, sigma):
+    x = in_a_row(np.random.default_rng(0), (ROWS - count, 10, 1), (count, 0, size))
+    truth, listed = x[:-count].mean(0), jaxld.list_decode(x, ALPHA, sigma=sigma, key=KEY)
+    mean = jaxld.robust_mean(x, 0.41, sigma=sigma, key=KEY)
+    assert listed.ok and gaps(truth, listed).min() < 0.05 and mean.ok and np.linalg.norm(mean.mean - truth) < 0.05
+    assert sigma is None or np.all(listed.sigmas == sigma)
+
+
+@pytest.mark.parametrize("sigma", [1.0, None])
+def test_rows_too_large_to_search_are_reported_if_they_could_be_the_real_ones(sigma):
+    x = in_a_row(np.random.default_rng(0), (1700, 10, 1), (300, 1e30, 1))
+    with pytest.warns(RuntimeWarning, match="too large"):
+        listed = jaxld.list_decode(x, ALPHA, sigma=sigma, key=KEY)
+    assert gaps(x[:1700].mean(0), listed).min() < 0.05 and np.isinf(listed.radii).all()
+    assert jaxld.robust_mean(x, 0.2, sigma=sigma, key=KEY).ok
+
+
+@pytest.mark.parametrize("size", [1e-36, 1e36, 3e38])
+def test_weights_of_any_size_on_the_device(size):
+    assert_all_find(X, MEANS, sample_weight=jnp.full(ROWS, size))
 
 
 def test_zero_weight_is_absent_and_weights_are_relative():
@@ -193,6 +226,8 @@ print(mean.dtype, np.linalg.norm(mean - means[0]) < 0.15)
         (jaxld.list_decode, {"sigma": [1, 2]}, "sigma"),
         (jaxld.list_decode, {"degree": 5, "x": np.ones((500, 300))}, "degree.*limit is 2"),
         (jaxld.list_decode, {"size": 0}, "size"),
+        (jaxld.list_decode, {"size": 10**6}, "size.*100,000"),
+        (jaxld.learn_mixture, {"size": 10**6}, "size.*100,000"),
         (jaxld.list_decode, {"tails": "light"}, "tails"),
         (jaxld.list_decode, {"failure_probability": 0}, "failure_probability"),
         (jaxld.learn_mixture, {"share": np.nan}, "min_weight"),
@@ -206,6 +241,10 @@ print(mean.dtype, np.linalg.norm(mean - means[0]) < 0.15)
         (jaxld.robust_mean, {"x": [[1, 2], [3]]}, "shape"),
         (jaxld.robust_mean, {"x": (np.ones(3), np.ones(4))}, "leading axis"),
         (jaxld.robust_mean, {"x": pd.DataFrame({"name": ["a", "b"]})}, "numbers"),
+        (jaxld.robust_mean, {"x": tuple(X[:10])}, "tuple"),
+        (jaxld.robust_mean, {"x": tuple(X[:10].tolist())}, "tuple"),
+        (jaxld.robust_mean, {"x": tuple(X[:10].reshape(10, 2, 4))}, "tuple"),
+        (jaxld.robust_mean, {"x": {"a": BCOO.fromdense(X)}}, "sparse"),
         (jaxld.robust_mean, {"x": X * 1j}, "real"),
     ],
 )

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from common import DIM, KEY, ROWS, corrupted
+from common import DIM, KEY, ROWS, corrupted, in_a_row
 
 import jaxld
 from jaxld import Status, datasets
@@ -49,3 +49,23 @@ def test_more_junk_than_stated_is_reported():
     with pytest.warns(RuntimeWarning, match="Raise eps"):
         result = jaxld.robust_mean(corrupted("far_junk", alpha=0.6).x, 0.05, sigma=1.0, key=KEY)
     assert result.status is Status.TOO_MUCH_JUNK
+
+
+@pytest.mark.parametrize("sigma", [1.0, None])
+@pytest.mark.parametrize(("distance", "width"), [(5, 0), (5, 0.1), (5, 0.5), (3, 0.1), (1e4, 0.1)])
+@pytest.mark.parametrize("eps", [0.3, 0.43, 0.47])
+def test_a_tight_minority_cannot_take_over(eps, distance, width, sigma):
+    junk = round(eps * ROWS)
+    x = in_a_row(np.random.default_rng(0), (ROWS - junk, 0, 1), (junk, distance, width))
+    result = jaxld.robust_mean(x, eps, sigma=sigma, key=KEY)
+    assert result.ok and np.linalg.norm(result.mean) < min(0.3, result.radius)
+
+
+def test_a_tight_minority_that_touches_the_inliers_cannot_take_over():
+    x = in_a_row(np.random.default_rng(0), (1060, 0, 1), (940, 3, 0.5))
+    assert np.linalg.norm(jaxld.robust_mean(x, 0.47, sigma=1.0, key=KEY).mean) < 0.6  # the plain mean is 1.4 off
+
+
+def test_a_tight_majority_is_kept():
+    x = in_a_row(np.random.default_rng(0), (1040, 0, 0.1), (960, 5, 1))
+    assert np.linalg.norm(jaxld.robust_mean(x, 0.48, key=KEY).mean) < 0.03

@@ -20,6 +20,8 @@ from jaxld.decode.reduction import Entries, leaves_to_keep, without_duplicates
 from jaxld.groups.pieces import gate
 from jaxld.multifilter import Tails
 
+FEWEST_INLIERS = 2.5  # without sigma: two rows give one distance, which may be any share of their spread
+
 
 @stage("length")
 def assemble(
@@ -47,22 +49,23 @@ def assemble(
         polished = without_duplicates(polished.heaviest(min(2 * length + 2, len(polished.valid))), limit)
         leaves = _leaf_entries(rows, sample, forest, unexplained)
     loose = leaves.support > alpha / 4
-    leaves = leaves.only(leaves_to_keep(located(polished), polished.valid, forest.leaves, leaves.valid, loose, limit))
+    listed = located(polished), polished.sigmas, polished.valid
+    leaves = leaves.only(leaves_to_keep(*listed, forest.leaves, leaves.valid, loose, limit))
     everything = jax.tree.map(lambda *parts: jnp.concatenate(parts), polished, leaves)
     entries = everything.heaviest(length)
 
-    # A cell that no leaf reaches cannot hold a Gaussian's mean, so any radius holds. Its rows' own is the natural one.
     radii = certify(located(entries), entries.sigmas, entries.valid, forest)
-    radii = jnp.where(radii > 0, radii, entries.sigmas * (1 + tails.shift(tails.core)))
-    rounding = 4 * jnp.finfo(radii.dtype).eps * root(squared_norm(located(entries)))
-    radii = jnp.where((forest.count > 0) & frame.sound, radii + rounding, jnp.inf)
-    problems = {
-        Status.BAD_ARGUMENT: ~frame.sound,
+    too_wide = jnp.any(entries.valid & (radii > entries.sigmas * tails.widest_radius()))
+    too_few = sample.sigma is None and alpha * jnp.sum(sample.weight > 0) < FEWEST_INLIERS * sample.weight.sum()
+    problems = frame.problems | {
+        Status.TOO_FEW_ROWS: too_few,
         Status.NO_GROUP: forest.count == 0,
         Status.SIZE_TOO_SMALL: everything.valid.sum() > length,
-        Status.OUT_OF_STEPS: ~forest.complete
-        | jnp.any(entries.valid & (radii - rounding > entries.sigmas * tails.widest_radius())),
+        Status.OUT_OF_STEPS: ~forest.complete | too_wide,
     }
+    # A candidate that no leaf reaches is ruled out, and claims nothing. Nor does any if real rows may have gone unseen.
+    rounding = 4 * jnp.finfo(radii.dtype).eps * root(squared_norm(located(entries)))
+    radii = jnp.where((radii > 0) & frame.sound & ~frame.overflowed & ~jnp.asarray(too_few), radii + rounding, jnp.inf)
     result = Candidates(
         means=rows.layout.restore(entries.means * frame.unit),
         radii=jnp.where(entries.valid, radii, radii[0]) * frame.unit,
@@ -71,6 +74,8 @@ def assemble(
         valid=entries.valid,
         spreads=jnp.maximum(entries.spreads, rounding / frame.dim**0.5 + 1e-12) * frame.unit,
         thresholds=jnp.maximum(entries.thresholds, 2 * rounding) * frame.unit,
+        heavy_tails=jnp.asarray(tails.heavy),
+        columns=rows.layout.columns,
         code=first_problem(problems),
     )
     return replicate(result, rows.x)

@@ -3,21 +3,29 @@
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxld._result import Result
-from jaxld._rows import flatten, rows_like
+from jaxld._arguments import check_failure_probability
+from jaxld._new_rows import apply, for_each_row, padded, rows_like
+from jaxld._result import Result, column_names, is_traced
+from jaxld._rows import flatten
 from jaxld._spheres import score_rows
+from jaxld.decode import selection
 from jaxld.decode.tree import Tree
 
 
 class Candidates(Result):
-    """A short list of means, largest support first. The true mean is within the radius of the one nearest to it.
+    """A short list of means, largest support first. The order says nothing about which is the true one.
+
+    If `sigma` was given, the true mean is within the radius of the candidate nearest to it. If not, it is within the
+    radius of some candidate, provided that the real rows spread no more than the largest of `sigmas`.
 
     Attributes:
         means: the candidates, each shaped like one row.
-        radii: their certified errors, in the data's units.
+        radii: their certified errors, in the data's units. Infinite for a candidate that the tree has ruled out.
         sigmas: the bound on the inliers' spread on which each radius is conditional.
         support: the share of the data that each explains. About zero for an entry that is listed only because the
             search could not rule its neighbourhood out.
@@ -25,6 +33,8 @@ class Candidates(Result):
         spreads: the standard deviation per coordinate of each candidate's rows.
         thresholds: the distance past which a row is not a candidate's.
         tree: the search's `Tree`; None if `size` was given.
+        heavy_tails: whether `tails` was "heavy".
+        columns: the labels of the data frame that was fitted, by which later frames are read.
     """
 
     means: PyTree[Float[Array, "length ..."]]
@@ -36,24 +46,78 @@ class Candidates(Result):
     thresholds: Float[Array, " length"]
     code: Int[Array, ""]
     tree: Tree | None = eqx.field(default=None, repr=False)
+    heavy_tails: Bool[Array, ""] = eqx.field(default=False, converter=jnp.asarray)
+    columns: tuple[str, ...] = column_names()
 
     def scores(self, x: Any) -> Float[Array, "length rows"]:
         """Each row's log density under a spherical Gaussian at each candidate; minus infinity for an unusable row."""
-        return self._score(x)[0]
+        return for_each_row(_scores, self._arrays, rows_like(x, self.means, self.columns), axis=1)
 
     def inliers(self, x: Any) -> Bool[Array, "length rows"]:
         """Give each row to the candidate that explains it best, or to none."""
-        scores, within = self._score(x)
-        prior = jnp.log(jnp.maximum(self.support, 1e-3 * self.support.max(initial=1e-9)))
-        scores = jnp.where(within & self.valid[:, None], scores + prior[:, None], -jnp.inf)
-        best = (scores == scores.max(0, initial=-jnp.inf)) & (scores > -jnp.inf)
-        return best & (jnp.cumsum(best, axis=0) == 1)
+        return for_each_row(_inliers, self._arrays, rows_like(x, self.means, self.columns), axis=1)
 
     def select(self, trusted_rows: Any) -> Int[Array, ""]:
-        """The index of the candidate that best explains one or more rows known to be real."""
-        scores = self.scores(trusted_rows)
-        return jnp.argmax(jnp.where(jnp.isfinite(scores).any(0), scores, 0).sum(1))
+        """The index of the candidate nearest to the mean of one or more rows known to be real.
 
-    def _score(self, x: Any) -> tuple[Array, Array]:
-        means = flatten(self.means)[0]
-        return score_rows(means, self.spreads, self.thresholds, rows_like(x, means))
+        Rows with NaN are left out, and so is a row far from the others. If none is left, this raises `ValueError`;
+        inside a trace it cannot, and `selected_radius` is infinite.
+        """
+        return apply(_select, self._arrays, self._read_trusted(trusted_rows))
+
+    def selected_radius(self, trusted_rows: Any, failure_probability: float = 1e-3) -> Float[Array, ""]:
+        """The true mean is within this distance of `means[select(trusted_rows)]`, with or without `sigma`.
+
+        The trusted rows must be fresh draws of the real rows, on which the fitted data do not depend. The bound's
+        `failure_probability` adds to that of `list_decode`.
+        """
+        chance = check_failure_probability(failure_probability)
+        return apply(_selected_radius, (self._arrays, chance), self._read_trusted(trusted_rows))
+
+    @property
+    def _arrays(self) -> "Candidates":
+        """Without the tree, whose size would be one more thing to compile for."""
+        return self if self.tree is None else eqx.tree_at(lambda result: result.tree, self, None)
+
+    def _read_trusted(self, trusted_rows: Any) -> Float[Array, "rows dim"]:
+        if not len(self.valid):
+            raise ValueError("The list is empty, so trusted rows have nothing to select.")
+        return read_trusted("trusted_rows", trusted_rows, self.means, self.columns)
+
+
+def read_trusted(name: str, rows: Any, means: PyTree, columns: tuple[str, ...]) -> Float[Array, "rows dim"]:
+    """Padded with NaN rows."""
+    empty = isinstance(rows, list | tuple) and not rows
+    x = np.zeros((0, 1)) if empty else rows_like(rows, means, columns, name)
+    if not len(x) or not (is_traced(x) or np.isfinite(x).all(1).any()):
+        raise ValueError(f"{name} needs at least one row with no NaN, infinity or missing value.")
+    return padded(x)
+
+
+def _scores(result: Candidates, x: Array) -> Array:
+    return score_rows(flatten(result.means)[0], result.spreads, result.thresholds, x)[0]
+
+
+def _inliers(result: Candidates, x: Array) -> Array:
+    scores, within = score_rows(flatten(result.means)[0], result.spreads, result.thresholds, x)
+    prior = jnp.log(jnp.maximum(result.support, 1e-3 * result.support.max(initial=1e-9)))
+    scores = jnp.where(within & result.valid[:, None], scores + prior[:, None], -jnp.inf)
+    best = (scores == scores.max(0, initial=-jnp.inf)) & (scores > -jnp.inf)
+    return best & (jnp.cumsum(best, axis=0) == 1)
+
+
+def _select(result: Candidates, x: Array) -> Array:
+    result, x = jax.lax.stop_gradient((result, x))
+    unit = result.spreads.max()  # in the data's own units, squares could overflow
+    trusted = selection.Trusted.of(x / unit, selection.without_strays(x / unit, result.sigmas.min() / unit))
+    return selection.choose(flatten(result.means)[0] / unit, result.spreads / unit, result.valid, trusted)
+
+
+def _selected_radius(model: tuple[Candidates, Array], x: Array) -> Array:
+    (result, chance), x = jax.lax.stop_gradient((model, x))
+    unit = result.spreads.max()
+    balls = flatten(result.means)[0] / unit, result.radii / unit, result.sigmas / unit
+    # In a result that is not ok, an infinite radius may be one that was never worked out.
+    possible = result.valid & (jnp.isfinite(result.radii) | ~result.ok)
+    trusted = selection.Trusted.of(x / unit, jnp.isfinite(x).all(1))
+    return unit * selection.error_bound(*balls, possible, _select(result, x), trusted, result.heavy_tails, chance)

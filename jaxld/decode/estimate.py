@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 from tqdm import tqdm
 
 from jaxld import _arguments
-from jaxld._result import shorten, warn_unless_ok
+from jaxld._result import warn_unless_ok, with_length
 from jaxld._rows import read_rows
 from jaxld._sample import Sample, sample_size, take_sample
 from jaxld._sharding import with_automatic_axes
@@ -50,17 +50,19 @@ def list_decode(
 
     If that share are independent draws from one Gaussian with covariance at most `sigma**2 I`, then whatever the
     other rows are, the true mean is within `radii[i]` of its nearest candidate `i`, except with probability
-    `failure_probability`. docs/algorithm.md says which steps of this are proved and which are calibrated.
+    `failure_probability`. Without `sigma`, junk can offer any scale, so it is within the radius of some candidate,
+    which need not be the nearest. Junk may be added but may not replace chosen real rows, and weights may not depend
+    on the real rows' values. docs/algorithm.md says which steps of this are proved and which are calibrated.
 
     Args:
         x: rows, as an array of shape (rows, dim) or (rows,), or a pytree of arrays with a common leading axis.
         alpha: a lower bound on the share of real rows, at least 0.0001.
         key: a JAX random key.
         sigma: an upper bound on their standard deviation in any direction. If left out, the scales that the data
-            suggest are tried, and each radius is conditional on its candidate's entry in `sigmas`.
+            suggest are tried, and the guarantee needs the largest of the result's `sigmas` to be such a bound.
         degree: use polynomials up to this degree. Higher costs more and certifies smaller radii at small `alpha`.
             By default it is chosen from the shapes.
-        size: pad the list to this length, as `jnp.unique` does. Needed under `jit`, `vmap` and `scan`.
+        size: pad the list to this length, at most 100,000, as `jnp.unique` does. Needed under `jit`, `vmap` and `scan`.
         sample_weight: relative weights of the rows; zero means absent.
         tails: "heavy" assumes only the covariance bound, not Gaussian tails.
         polish: if false, return the multifilter tree's own answer.
@@ -68,7 +70,7 @@ def list_decode(
         progress: show a progress bar, unless `size` is given.
     """
     alpha, sigma = _arguments.check_share("alpha", alpha), _arguments.check_sigma(sigma)
-    size, degree = _arguments.optional_count("size", size), _arguments.optional_count("degree", degree)
+    size, degree = _arguments.check_size(size), _arguments.optional_count("degree", degree)
     failure_probability = _arguments.check_failure_probability(failure_probability)
     if tails not in ("gaussian", "heavy"):
         raise ValueError(f'tails must be "gaussian" or "heavy", not {tails!r}.')
@@ -113,11 +115,10 @@ def list_decode(
     if polish:
         pieces, groups, spreads, _ = explain(seed_from_leaves(pieces, forest, alpha), keys[6])
         found = Found(pieces, groups, spreads, assign(pieces, sample.x, Shape.generous(span)))
-    length = size or bucket(4 / alpha + 8)
-    result = assemble(rows, sample, forest, found, sigmas, model, alpha, length)
-    if size is None:
-        result = dataclasses.replace(shorten(result, sum(result.valid.tolist())), tree=tree)
-    warn_unless_ok(result)
+    length = min(size or math.inf, bucket(4 / alpha + 8))
+    result = with_length(assemble(rows, sample, forest, found, sigmas, model, alpha, length), size)
+    result = dataclasses.replace(result, tree=tree)
+    warn_unless_ok(result, rows.x, rows.layout.columns)
     return result
 
 

@@ -14,17 +14,20 @@ SLICES = 16
 def certify(
     means: Float[Array, "k dim"], sigmas: Float[Array, " k"], valid: Bool[Array, " k"], forest: Forest
 ) -> Float[Array, " k"]:
-    """Each candidate's largest bound over the leaves, at its sigma, that can reach its Voronoi cell; else zero.
+    """Each candidate's largest bound over the leaves that can reach its Voronoi cell; else zero.
 
-    This holds for any list at all, so polishing, merging and dropping cannot break the guarantee.
+    A leaf is shared out among the candidates of its sigma or more, so that a tight clump of junk never has to answer
+    for wider rows. This holds for any list at all: polishing, merging and dropping cannot break the guarantee.
     """
 
     def add(i: Array, radii: Array) -> Array:
         leaf: Leaf = jax.tree.map(lambda field: field[i], forest.leaves)
         in_cylinder = jax.vmap(_bound, (None, None, None, 0, 0, 0))
-        bounds = in_cylinder(means - leaf.mean, valid, leaf.radius, leaf.axes, leaf.spans, leaf.widths).min(0)
+        wide = valid & (sigmas >= leaf.sigma)
+        wide = jnp.where(wide.any(), wide, valid)  # a list that was cut short may have none
+        bounds = in_cylinder(means - leaf.mean, wide, leaf.radius, leaf.axes, leaf.spans, leaf.widths).min(0)
         bounds = jnp.where(jnp.isfinite(leaf.radius), bounds, jnp.inf)
-        return jnp.where(sigmas == leaf.sigma, jnp.maximum(radii, bounds), radii)
+        return jnp.where(wide, jnp.maximum(radii, bounds), radii)
 
     return jax.lax.fori_loop(0, forest.count, add, jnp.where(sigmas >= forest.skipped_from, jnp.inf, 0))
 

@@ -33,13 +33,13 @@ class Entries(eqx.Module):
 
 
 def without_duplicates(entries: Entries, limit: ArrayLike) -> Entries:
-    """The first `limit` entries that do not all but coincide with a tighter one."""
+    """The first `limit` entries that do not all but coincide with a wider one of their sigma."""
     means, sigmas, spreads = jax.lax.stop_gradient((entries.means, entries.sigmas, entries.spreads))
     index = jnp.arange(len(means))
 
     def drop_beside(i: Array, valid: Array) -> Array:
-        near = squared_norm(means - means[i]) <= (DUPLICATE * jnp.minimum(sigmas, sigmas[i])) ** 2
-        return valid & ~(valid[i] & near & (spreads >= spreads[i]) & (index != i))
+        near = (squared_norm(means - means[i]) <= (DUPLICATE * sigmas) ** 2) & (sigmas == sigmas[i])
+        return valid & ~(valid[i] & near & (spreads <= spreads[i]) & (index != i))
 
     valid = jax.lax.fori_loop(0, entries.valid.sum(), drop_beside, entries.valid)
     return entries.only(valid & (jnp.cumsum(valid) <= limit))
@@ -47,6 +47,7 @@ def without_duplicates(entries: Entries, limit: ArrayLike) -> Entries:
 
 def leaves_to_keep(
     means: Float[Array, "k dim"],
+    sigmas: Float[Array, " k"],
     valid: Bool[Array, " k"],
     leaves: Leaf,
     real: Bool[Array, " leaves"],
@@ -57,13 +58,13 @@ def leaves_to_keep(
 
     A leaf's distance from the list adds to the radii. A near-duplicate is left out, and so is a leaf whose rows the
     list explains if its distance is small beside its radius. Past `limit` entries, only a leaf whose ball holds no
-    candidate is let in.
+    candidate is let in. Only candidates of a leaf's sigma or more can stand in for it.
     """
     slack = jnp.where(unexplained, 0, jnp.maximum(NEGLIGIBLE * leaves.radius, leaves.sigma))
     close = jnp.maximum(DUPLICATE * leaves.sigma, slack)
 
-    def approach(gaps: Array, mean: Array) -> Array:
-        return jnp.minimum(gaps, root(squared_norm(leaves.mean - mean)))
+    def approach(gaps: Array, mean: Array, sigma: Array) -> Array:
+        return jnp.minimum(gaps, jnp.where(sigma >= leaves.sigma, root(squared_norm(leaves.mean - mean)), jnp.inf))
 
     def need(gaps: Array, kept: Array) -> Array:
         room = valid.sum() + kept.sum() < limit
@@ -72,8 +73,8 @@ def leaves_to_keep(
 
     def keep_farthest(state: tuple[Array, Array]) -> tuple[Array, Array]:
         farthest = jnp.argmax(need(*state))
-        return approach(state[0], leaves.mean[farthest]), state[1].at[farthest].set(True)
+        return approach(state[0], leaves.mean[farthest], leaves.sigma[farthest]), state[1].at[farthest].set(True)
 
-    order = jnp.argsort(~valid)
-    gaps = jax.lax.fori_loop(0, valid.sum(), lambda i, g: approach(g, means[order[i]]), jnp.full(len(real), jnp.inf))
+    order, far = jnp.argsort(~valid), jnp.full(len(real), jnp.inf)
+    gaps = jax.lax.fori_loop(0, valid.sum(), lambda i, gaps: approach(gaps, means[order[i]], sigmas[order[i]]), far)
     return jax.lax.while_loop(lambda state: need(*state).any(), keep_farthest, (gaps, jnp.zeros_like(real)))[1]

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxld._blocks import scan_rows
+from jaxld._blocks import sum_by_label, sum_rows
 from jaxld._linalg import divide, squared_norm
 from jaxld._rows import Rows
 from jaxld._sample import Sample
@@ -49,15 +49,14 @@ def finish(
     """
     frame, slots, pivots = sample.frame, pieces.slots, sample.frame.lift(pieces.centre)
 
-    def add(sums: tuple[Array, ...], weight: Array, x: Array, label: Array | None = None) -> tuple[tuple, None]:
+    def term(weight: Array, x: Array, label: Array | None = None) -> tuple[Array, ...]:
         x, weight = frame.clean(x, weight)
         label = label_of(frame.project(jax.lax.stop_gradient(x))) if label is None else label
         y = x - pivots[label]
         terms = weight, weight[:, None] * y, weight * squared_norm(y)
-        return tuple(old + jax.ops.segment_sum(new, label, slots) for old, new in zip(sums, terms, strict=True)), None
+        return tuple(sum_by_label(each, label, slots) for each in terms)
 
-    start, known = (jnp.zeros(slots), jnp.zeros_like(pivots), jnp.zeros(slots)), [label[: len(rows.x)]] * sample.whole
-    mass, first, second = scan_rows(add, start, frame.dim, rows.weight, rows.x, *known)[0]
+    mass, first, second = sum_rows(term, rows.weight, rows.x, *[label[: len(rows.x)]] * sample.whole)
     move = divide(first, mass[:, None])
     return Pieces(pivots + move, jnp.maximum(divide(second, mass) - squared_norm(move), 0) / frame.dim, mass)
 

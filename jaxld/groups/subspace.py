@@ -10,7 +10,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxld._blocks import map_rows
 from jaxld._linalg import Anchored, divide, dot, normalise, root, squared_distances, squared_norm
-from jaxld._rows import rows_like
+from jaxld._new_rows import for_each_row, rows_like
+from jaxld._rows import Layout
 from jaxld._sample import Sample, choose, draw
 from jaxld._stage import stage
 from jaxld._stats import moments, principal_axes, quantile
@@ -28,14 +29,21 @@ class Subspace(eqx.Module):
 
     origin: Float[Array, " dim"]
     basis: Float[Array, "rank dim"]
+    layout: Layout | None = None  # of the rows that it was fitted to
 
     def project(self, x: Any) -> Float[Array, "rows rank"]:
         """The rows' coordinates in the subspace."""
-        return dot(rows_like(x, self.basis) - self.origin, self.basis.T)
+        layout = self.layout
+        like, columns = (layout.restore(self.basis[:0]), layout.columns) if layout else (self.basis, ())
+        return for_each_row(_coordinates, self, rows_like(x, like, columns))
 
     def lift(self, coordinates: Float[Array, "rows rank"]) -> Float[Array, "rows dim"]:
         """The points with these coordinates."""
         return self.origin + dot(coordinates, self.basis)
+
+
+def _coordinates(subspace: Subspace, x: Float[Array, "rows dim"]) -> Float[Array, "rows rank"]:
+    return dot(x - subspace.origin, subspace.basis.T)
 
 
 def subspace_rank(share: float, dim: int) -> int:
@@ -101,7 +109,7 @@ def search_in_subspace(sample: Sample, field: Field, share: float, key: PRNGKeyA
 
 @stage()
 def _project(subspace: Subspace, x: Float[Array, "rows dim"]) -> Float[Array, "rows rank"]:
-    return map_rows(lambda x: subspace.project(x).T, x).T
+    return map_rows(lambda x: _coordinates(subspace, x).T, x).T
 
 
 @stage()

@@ -7,14 +7,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from jaxld._arguments import check_eps, check_sigma
+from jaxld._blocks import sum_rows
 from jaxld._linalg import divide, dot, root, squared_norm
 from jaxld._result import Result, Status, first_problem, warn_unless_ok
 from jaxld._rows import Rows, read_rows
-from jaxld._sample import Sample, choose, take_sample
+from jaxld._sample import Sample, take_sample
 from jaxld._sharding import with_automatic_axes
 from jaxld._stage import stage
 from jaxld._stats import gaussian_edge, quantile, squares_from
 from jaxld.mean.filter import Filtered, spectral_filter
+from jaxld.mean.start import first_guess
 from jaxld.multifilter import Subset, Tails, certificate, spectral_check
 
 
@@ -49,8 +51,9 @@ def robust_mean(
         sample_weight: relative weights of the rows; zero means absent.
     """
     eps, sigma = check_eps(eps), check_sigma(sigma)
-    result = _estimate(read_rows(x, sample_weight, 1 - eps), eps, sigma, key)
-    warn_unless_ok(result)
+    rows = read_rows(x, sample_weight, 1 - eps)
+    result = _estimate(rows, eps, sigma, key)
+    warn_unless_ok(result, rows.x, rows.layout.columns)
     return result
 
 
@@ -61,19 +64,21 @@ def _estimate(rows: Rows, eps: ArrayLike, sigma: ArrayLike | None, key: PRNGKeyA
     frame = sample.frame
     # A cut takes more junk than inliers, so twice the junk is enough; but most of the inliers must stay.
     budget = jnp.maximum(sample.weight.sum() - jnp.maximum(1 - 2 * eps, 0.75 * (1 - eps)), 0)
-    centre = jnp.median(sample.x[choose(sample.weight, 31, start_key)], axis=0)
-    filtered = spectral_filter(sample.x, sample.weight, centre, budget, sample.sigma, frame.dim, filter_key)
+    centre, suspect = first_guess(sample.x, sample.weight, eps, start_key)
+    filtered = spectral_filter(
+        sample.x, sample.weight, centre, budget, sample.sigma, frame.dim, filter_key, suspect=suspect
+    )
     radius, fits = _certify(sample, filtered, eps, check_key)
 
     x, weight = frame.clean(rows.x, rows.weight)
     weight = jnp.where(filtered.weight > 0, weight, 0)
     shares, pivot = divide(weight, weight.sum()), frame.lift(filtered.centre)
-    mean = pivot + dot(shares, x - pivot)
+    mean = pivot + sum_rows(lambda shares, x: dot(shares, x - pivot), shares, x)
     spread = filtered.sigma
     if sigma is None:  # its derivative is that of the rows' overall spread, which it is a multiple of
-        overall = root(dot(shares, squared_norm(x - mean)))
+        overall = root(jnp.sum(shares * squared_norm(x - mean)))
         spread *= jnp.where(overall > 0, divide(overall, jax.lax.stop_gradient(overall)), 1)
-    problems = {Status.BAD_ARGUMENT: ~frame.sound, Status.TOO_MUCH_JUNK: ~fits | filtered.cutting}
+    problems = frame.problems | {Status.TOO_MUCH_JUNK: ~fits | filtered.cutting}
     return RobustMean(
         mean=rows.layout.restore(mean * frame.unit),
         sigma=spread * frame.unit if sigma is None else jax.lax.stop_gradient(jnp.asarray(sigma, float)),

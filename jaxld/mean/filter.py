@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.scipy.stats import norm
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from jaxld._blocks import map_rows
+from jaxld._blocks import map_rows, sum_by_label
 from jaxld._linalg import divide, dot, root, squared_norm
 from jaxld._stats import (
     DENSE,
@@ -42,11 +42,13 @@ def spectral_filter(
     dim: int,
     key: PRNGKeyArray,
     directions: int = 32,
+    suspect: Bool[Array, " rows"] | bool = False,
 ) -> Filtered:
     """Remove rows, of weight `budget` at most, until no direction spreads more than a Gaussian sample would.
 
     `centre` is a rough first guess, and `dim` the dimension that the rows came from. Without `sigma`, the rows'
-    robust spread stands in for it. One round treats up to `directions` bad directions together.
+    robust spread stands in for it. One round treats up to `directions` bad directions together. The
+    `suspect` rows are judged like any others, but have no say in the centre and spread by which all are judged.
     """
     least = weight.sum() - budget
 
@@ -59,21 +61,26 @@ def spectral_filter(
         shares = divide(near, near.sum())
         round_key, count = jax.random.fold_in(key, state.rounds), jnp.maximum(effective_count(near), 1)
         shift, variances, axes = principal_axes(x, shares, state.centre, directions, round_key)
-        bulk = (dot(shares, squares) - squared_norm(shift)) / dim
+        bulk = (jnp.sum(shares * squares) - squared_norm(shift)) / dim
 
         def look_closer() -> tuple[Array, Array]:
             along = map_rows(lambda x, near: jnp.where(near > 0, dot(axes, (x - state.centre - shift).T), 0), x, near)
+            voice = jnp.where(suspect, 0, shares)
+            voice = jnp.where(voice.any(), divide(voice, voice.sum()), shares)
             if sigma is None:
-                widest = _trimmed_variances(along, shares).max()
+                widest = _trimmed_variances(along, voice).max()
                 spread = root(widest) * (1 + 3 / jnp.sqrt(count))
             else:
                 widest, spread = variances[0], sigma * gaussian_edge(dim, count)
-            bad = dot(along**2, shares) > spread**2
-            keep = _inside_threshold(jnp.where(bad[:, None], along, 0), bad.sum(), spread, shares, least / near.sum())
+            bad = jnp.sum(along**2 * shares, axis=1) > spread**2
+            along = jnp.where(bad[:, None], along, 0)
+            keep = _inside_threshold(along, bad.sum(), spread, shares, voice, least / near.sum())
             return keep | ~bad.any(), widest
 
         # Rows that look like one round Gaussian, in their spectrum and in their lengths, need no trimming.
         allowed = jnp.where(_is_even(squares, shares, dim), bulk, 0) if sigma is None else sigma**2
+        if sigma is None:  # on a line, two far groups have even lengths too
+            allowed = jnp.where(jnp.any(suspect & (near > 0)), 0, allowed)
         calm = variances[0] <= allowed * gaussian_edge(dim, count) ** 2
         keep, widest = jax.lax.cond(calm, lambda: (near > 0, variances[0]), look_closer)
         estimate = population_spread(widest, bulk, dim / count) if sigma is None else sigma
@@ -100,7 +107,8 @@ def is_plainly_round(
 
 def _is_even(squares: Float[Array, " rows"], shares: Float[Array, " rows"], dim: int) -> Bool[Array, ""]:
     """Whether the rows' lengths vary as little as one round Gaussian's."""
-    return dot(shares, (divide(jnp.where(shares > 0, squares, 0), dot(shares, squares)) - 1) ** 2) <= 2.6 / dim
+    relative = divide(jnp.where(shares > 0, squares, 0), jnp.sum(shares * squares))
+    return jnp.sum(shares * (relative - 1) ** 2) <= 2.6 / dim
 
 
 def _floor(sigma: Array | None, dim: int) -> ArrayLike:
@@ -131,7 +139,12 @@ def _trimmed_variances(along: Float[Array, "axes rows"], shares: Float[Array, " 
 
 
 def _inside_threshold(
-    along: Float[Array, "axes rows"], rank: Array, spread: Array, shares: Float[Array, " rows"], least: Array
+    along: Float[Array, "axes rows"],
+    rank: Array,
+    spread: Array,
+    shares: Float[Array, " rows"],
+    voice: Float[Array, " rows"],
+    least: Array,
 ) -> Bool[Array, " rows"]:
     """Cut on the distance within the bad subspace, where the tail most exceeds twice that of a Gaussian."""
 
@@ -140,15 +153,15 @@ def _inside_threshold(
 
     def recentre(_: Array, centre: Array) -> Array:
         squares = squares_about(centre)
-        nearer = jnp.where(squares <= quantile(squares, shares, 0.5), shares, 0)
-        return divide(dot(along, nearer), nearer.sum())
+        nearer = jnp.where(squares <= quantile(squares, voice, 0.5), voice, 0)
+        return divide(jnp.sum(along * nearer, axis=1), nearer.sum())
 
     centre = jax.lax.fori_loop(0, 4, recentre, jnp.zeros(len(along)))
     degrees = jnp.maximum(rank, 1)
     width = (jnp.sqrt(degrees) + 8) / BINS
     distance = jnp.sqrt(squares_about(centre)) / jnp.maximum(spread, 1e-18)
     bins = jnp.minimum(distance / width, BINS - 1).astype(jnp.int32)
-    tail = jax.lax.cumsum(jnp.bincount(bins, shares, length=BINS), reverse=True)
+    tail = jax.lax.cumsum(sum_by_label(shares, bins, BINS), reverse=True)
     # Wilson and Hilferty's approximation of the chi-square tail.
     skew = 2 / (9 * degrees)
     gaussian = norm.sf((((width * jnp.arange(BINS)) ** 2 / degrees) ** (1 / 3) - 1 + skew) / jnp.sqrt(skew))

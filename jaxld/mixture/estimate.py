@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from jaxld import _arguments
 from jaxld._linalg import root
-from jaxld._result import Status, first_problem, heaviest_first, shorten, warn_unless_ok
+from jaxld._result import Status, first_problem, heaviest_first, warn_unless_ok, with_length
 from jaxld._rows import Rows, read_rows
 from jaxld._sample import Sample, sample_size, take_sample
 from jaxld._sharding import replicate, with_automatic_axes
@@ -57,7 +57,7 @@ def learn_mixture(
         progress: show a progress bar, unless `size` is given.
     """
     share, sigma = _arguments.check_share("min_weight", min_weight), _arguments.check_sigma(sigma)
-    size, degree = _arguments.optional_count("size", size), _arguments.optional_count("degree", degree)
+    size, degree = _arguments.check_size(size), _arguments.optional_count("degree", degree)
     count = _arguments.optional_count("num_components", num_components)
     rows = read_rows(x, sample_weight, share)
     if count is not None and count > len(rows.x):
@@ -93,12 +93,11 @@ def learn_mixture(
         groups = join_across_ridges(field, pieces, Members.of(field, pieces), widest)
         by_piece = assign(pieces, sample.x, Shape.generous(span))
         chosen = done(choose_components(field, pieces, by_piece, groups, widest, count, keys[6]))
-        length = size or count or bucket(1 / (HEAVY * share))
+        length = min(size or math.inf, count or bucket(1 / (HEAVY * share)))
         by_sphere = assign(chosen.spheres, sample.x, Shape.gaussian(span))
         result = done(_assemble(rows, sample, chosen, by_piece, by_sphere, count, length))
-    if size is None:
-        result = shorten(result, sum(result.valid.tolist()))
-    warn_unless_ok(result)
+    result = with_length(result, size)
+    warn_unless_ok(result, rows.x, rows.layout.columns)
     return result
 
 
@@ -125,8 +124,7 @@ def _assemble(
     component = final.mass > 0
     order, valid = heaviest_first(final.mass, component, length)
     mass = jnp.where(valid, final.mass[order], 0)
-    problems = {
-        Status.BAD_ARGUMENT: ~frame.sound,
+    problems = frame.problems | {
         Status.NO_GROUP: ~component.any(),
         Status.SIZE_TOO_SMALL: component.sum() > length,
         Status.WRONG_COUNT: count is not None and component.sum() != count,
@@ -139,5 +137,6 @@ def _assemble(
         thresholds=jnp.maximum(bulk, most)[order] * frame.unit,
         outlier_fraction=jnp.maximum(1 - mass.sum(), 0),
         code=first_problem(problems),
+        columns=rows.layout.columns,
     )
     return replicate(fit, rows.x)

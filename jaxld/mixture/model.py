@@ -7,9 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from jaxld._result import Result, Status, is_traced
-from jaxld._rows import flatten, rows_like
+from jaxld._new_rows import for_each_row, rows_like
+from jaxld._result import Result, Status, column_names, is_traced
+from jaxld._rows import flatten, refuse_tuple_of_rows
 from jaxld._spheres import score_rows
+from jaxld._stage import stage
 from jaxld.groups.pieces import gate
 
 
@@ -24,6 +26,7 @@ class SphericalMixture(Result):
         thresholds: the distance past which a row is junk to each component. By default, five deviations of a
             Gaussian's squared distance, or 1.5 times its mean if that is more.
         outlier_fraction: the share of the data that no component explains.
+        columns: the labels of the data frame that was fitted, by which later frames are read.
     """
 
     means: PyTree[Float[Array, "components ..."]]
@@ -33,6 +36,7 @@ class SphericalMixture(Result):
     thresholds: Float[Array, " components"]
     outlier_fraction: Float[Array, ""]
     code: Int[Array, ""]
+    columns: tuple[str, ...] = column_names()
 
     def __init__(
         self,
@@ -44,7 +48,10 @@ class SphericalMixture(Result):
         thresholds: ArrayLike | None = None,
         outlier_fraction: ArrayLike = 0.0,
         code: ArrayLike = Status.OK,
+        columns: Any = (),
     ) -> None:
+        if valid is None:  # a fit's own means are in the form that it read
+            refuse_tuple_of_rows("means", means)
         matrix, layout = flatten(means)
         count, dim = matrix.shape
 
@@ -65,39 +72,59 @@ class SphericalMixture(Result):
         self.thresholds = gate(dim) ** 0.5 * self.sigmas if thresholds is None else for_each("thresholds", thresholds)
         self.outlier_fraction = jnp.asarray(outlier_fraction, float)
         self.code = jnp.asarray(code, int)
+        self.columns = tuple(columns) or layout.columns
 
     def predict(self, x: Any) -> Int[Array, " rows"]:
         """Each row's likeliest component among those whose threshold it is within; -1 for junk."""
-        scores, within = self._score(x)
-        scores = jnp.where(within, scores, -jnp.inf)
-        return jnp.argmax(jnp.pad(scores, ((1, 0), (0, 0)), constant_values=-jnp.inf), axis=0) - 1
+        return for_each_row(_predict, self, rows_like(x, self.means, self.columns))
 
     def responsibilities(self, x: Any) -> Float[Array, "rows components"]:
         """Each row's posterior over the components, junk or not. A row with NaN or infinity gets zeros."""
-        scores, usable = self._usable_scores(x)
-        return jnp.where(usable, jax.nn.softmax(scores, axis=0) if len(scores) else scores, 0).T
+        return for_each_row(_responsibilities, self, rows_like(x, self.means, self.columns))
 
     def log_prob(self, x: Any) -> Float[Array, " rows"]:
         """The log density of the components' mixture. A row with NaN or infinity gets minus infinity."""
-        scores, usable = self._usable_scores(x)
-        return jnp.where(usable, jax.nn.logsumexp(scores, axis=0), -jnp.inf)
+        return for_each_row(_log_prob, self, rows_like(x, self.means, self.columns))
 
     def sample(self, key: PRNGKeyArray, count: int) -> PyTree[Float[Array, "count ..."]]:
         """Rows drawn from the components, without junk."""
-        means, layout = flatten(self.means)
-        label_key, noise_key = jax.random.split(key)
-        label = jax.random.choice(label_key, len(self.weights), (count,), p=self.weights)
-        noise = jax.random.normal(noise_key, (count, means.shape[1]))
-        return layout.restore(means[label] + self.sigmas[label, None] * noise)
+        return _sample(self, key, count)
 
-    def _score(self, x: Any) -> tuple[Float[Array, "components rows"], Bool[Array, "components rows"]]:
-        means, present = flatten(self.means)[0], self.weights > 0
-        densities, within = score_rows(means, self.sigmas, self.thresholds, rows_like(x, means))
-        log_weights = jnp.where(present, jnp.log(jnp.where(present, self.weights, 1)), -jnp.inf)
-        return densities + log_weights[:, None], within
 
-    def _usable_scores(self, x: Any) -> tuple[Float[Array, "components rows"], Bool[Array, " rows"]]:
-        """With zeros for rows that have no finite score, so that derivatives stay finite."""
-        scores = self._score(x)[0]
-        usable = jnp.isfinite(scores).any(0)
-        return jnp.where(usable, scores, 0), usable
+def _score(model: SphericalMixture, x: Array) -> tuple[Float[Array, "k rows"], Bool[Array, "k rows"]]:
+    present = model.weights > 0
+    densities, within = score_rows(flatten(model.means)[0], model.sigmas, model.thresholds, x)
+    log_weights = jnp.where(present, jnp.log(jnp.where(present, model.weights, 1)), -jnp.inf)
+    return densities + log_weights[:, None], within
+
+
+def _usable_scores(model: SphericalMixture, x: Array) -> tuple[Float[Array, "k rows"], Bool[Array, " rows"]]:
+    """With zeros for rows that have no finite score, so that derivatives stay finite."""
+    scores = _score(model, x)[0]
+    usable = jnp.isfinite(scores).any(0)
+    return jnp.where(usable, scores, 0), usable
+
+
+def _predict(model: SphericalMixture, x: Array) -> Array:
+    scores, within = _score(model, x)
+    scores = jnp.where(within, scores, -jnp.inf)
+    return jnp.argmax(jnp.pad(scores, ((1, 0), (0, 0)), constant_values=-jnp.inf), axis=0) - 1
+
+
+def _responsibilities(model: SphericalMixture, x: Array) -> Array:
+    scores, usable = _usable_scores(model, x)
+    return jnp.where(usable, jax.nn.softmax(scores, axis=0) if len(scores) else scores, 0).T
+
+
+def _log_prob(model: SphericalMixture, x: Array) -> Array:
+    scores, usable = _usable_scores(model, x)
+    return jnp.where(usable, jax.nn.logsumexp(scores, axis=0), -jnp.inf)
+
+
+@stage("count")
+def _sample(model: SphericalMixture, key: PRNGKeyArray, count: int) -> PyTree:
+    means, layout = flatten(model.means)
+    label_key, noise_key = jax.random.split(key)
+    label = jax.random.choice(label_key, len(model.weights), (count,), p=model.weights)
+    noise = jax.random.normal(noise_key, (count, means.shape[1]))
+    return layout.restore(means[label] + model.sigmas[label, None] * noise)

@@ -31,4 +31,4 @@ def reduce_dimension(
     sample_key, key = jax.random.split(key)
     sample = take_sample(rows, share, sigma, sample_size(rows, share), sample_key, padded=True)
     found = find_subspace(sample, share, key)
-    return Subspace(sample.frame.lift(found.origin) * sample.frame.unit, sample.frame.lift(found.basis))
+    return Subspace(sample.frame.lift(found.origin) * sample.frame.unit, sample.frame.lift(found.basis), rows.layout)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from jaxld._blocks import sum_by_label
 from jaxld._linalg import divide, dot, root, squared_norm
 from jaxld.multifilter.subset import Cut, Stage, Subset, Verdict, junk_odds
 from jaxld.multifilter.tails import LEVELS
@@ -54,8 +55,7 @@ def basic_multifilter(
     low = jnp.where(inside, values, values.max(1, keepdims=True)).min(1) - pad
     width = (jnp.where(inside, values, low[:, None]).max(1) + pad - low) / BINS
     bins = jnp.clip((values - low[:, None]) / width[:, None], 0, BINS - 1).astype(jnp.int32)
-    cells, weights = bins + BINS * jnp.arange(len(bins))[:, None], jnp.broadcast_to(subset.weight, bins.shape)
-    histograms = jax.ops.segment_sum(weights.ravel(), cells.ravel(), len(bins) * BINS).reshape(-1, BINS)
+    histograms = jax.vmap(lambda bins: sum_by_label(subset.weight, bins, BINS))(bins)
 
     decide = functools.partial(_decide, subset, margins, stage, degree, background)
     decisions, ranges = jax.vmap(decide)(histograms, width, jnp.subtract(ceiling, low) / width)

@@ -66,8 +66,7 @@ def spectral_check(subset: Subset, degree: int, key: PRNGKeyArray) -> Spectrum:
         return _exact(covariance(subset.y, subset.shares, jnp.zeros(dim))[1], jnp.zeros(()))
 
     def total(term: Callable[[Array, Array], Array]) -> Array:
-        if degree == 1:  # nothing as large as the rows is formed, so blocks would only copy them
-            return term(subset.shares, subset.y)
+        # At degree 1 nothing as large as the rows is formed, so the blocks can be as long as accuracy allows.
         return sum_rows(term, subset.shares, subset.y, width=size if dense else dim ** (degree - 1))
 
     if dense:

@@ -138,7 +138,7 @@ def main_subroutine(
         widths=jnp.stack([across, radius]) * node.sigma,
         sigma=node.sigma,
         mass=subset.weight.sum(),
-        variance=dot(subset.shares, squared_norm(subset.y)) * node.sigma**2 / dim,
+        variance=jnp.sum(subset.shares * squared_norm(subset.y)) * node.sigma**2 / dim,
         member=jnp.packbits(subset.weight > 0),
     )
 

@@ -1,0 +1,81 @@
+"""Choosing among candidates with rows known to be real, and the error of the choice (docs/algorithm.md)."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from jaxld._linalg import divide, root, squared_norm
+from jaxld._stats import chi_square_bound
+
+STRAY = 4  # median distances from the trusted rows' median; even on a line, a Gaussian's row is that far once in 140
+EVENTS = 3  # the bounds along directions, on the length and from the rows' own scatter share the failure probability
+
+
+class Trusted(NamedTuple):
+    """The trusted rows' number, mean, and summed squared distances from it."""
+
+    count: Float[Array, ""]
+    mean: Float[Array, " dim"]
+    scatter: Float[Array, ""]
+
+    @classmethod
+    def of(cls, x: Float[Array, "rows dim"], used: Bool[Array, " rows"]) -> "Trusted":
+        count, pivot = used.sum(dtype=x.dtype), x[jnp.argmax(used)]
+        offsets = jnp.where(used[:, None], x - pivot, 0)
+        shift = divide(offsets.sum(0), count)
+        return cls(count, pivot + shift, jnp.sum(jnp.where(used, squared_norm(offsets - shift), 0)))
+
+
+def without_strays(x: Float[Array, "rows dim"], sigma: Array) -> Bool[Array, " rows"]:
+    """The finite rows, less those that neither the others' spread nor `sigma` can account for, such as a typo."""
+    finite = jnp.isfinite(x).all(1)
+    x = jnp.where(finite[:, None], x, jnp.nan)
+    squares = squared_norm(x - jnp.nanmedian(x, axis=0))
+    return finite & (squares <= STRAY**2 * jnp.maximum(jnp.nanmedian(squares), x.shape[1] * sigma**2))
+
+
+def choose(
+    means: Float[Array, "k dim"], spreads: Float[Array, " k"], valid: Bool[Array, " k"], trusted: Trusted
+) -> Int[Array, ""]:
+    """The candidate nearest to the trusted mean. Junk sets the spreads, so they only decide among near ties."""
+    dim, squares = means.shape[1], jnp.where(valid, squared_norm(means - trusted.mean), jnp.inf)
+    nearest = jnp.argmin(squares)
+    tied = squared_norm(means - means[nearest]) <= divide(trusted.scatter, dim * trusted.count * (trusted.count - 1))
+    misfit = (squares + trusted.scatter / trusted.count) / spreads**2 + 2 * dim * jnp.log(spreads)
+    return jnp.where((tied & valid).sum() > 1, jnp.argmin(jnp.where(tied & valid, misfit, jnp.inf)), nearest)
+
+
+def error_bound(
+    means: Float[Array, "k dim"],
+    radii: Float[Array, " k"],
+    sigmas: Float[Array, " k"],
+    possible: Bool[Array, " k"],
+    chosen: Int[Array, ""],
+    trusted: Trusted,
+    heavy: Bool[Array, ""],
+    failure_probability: ArrayLike,
+) -> Float[Array, ""]:
+    """How far `means[chosen]` is from the true mean, which lies in the ball of one of the `possible` candidates."""
+    (length, dim), count, chance = means.shape, trusted.count, failure_probability / EVENTS
+    # If ball i holds the true mean, the trusted mean is within `along[i]` of it in the direction from candidate i to
+    # any other, and within `overall[i]` in all.
+    noise = sigmas / jnp.sqrt(count)
+    along = noise * jnp.sqrt(jnp.where(heavy, length / chance, 2 * jnp.log(length / chance)))
+    overall = noise * jnp.sqrt(jnp.where(heavy, dim / chance, chi_square_bound(dim, -jnp.log(chance))))
+
+    squares, gaps = squared_norm(means - trusted.mean), root(squared_norm(means - means[chosen]))
+    distance = root(squares)
+    # How much larger the true mean's squared distance can be from the chosen candidate than from candidate i.
+    excess = squares[chosen] - squares + 2 * jnp.minimum(along, overall) * gaps
+    excess += 8 * jnp.finfo(means.dtype).eps * (squares[chosen] + squares)
+    # The ball that holds the mean is the nearest among those of its sigma or more.
+    possible &= (distance <= radii + overall) & ((excess >= 0) | (sigmas[chosen] < sigmas))
+    bounds = jnp.minimum(jnp.minimum(root(radii**2 + excess), radii + gaps), distance[chosen] + overall)
+    by_list = jnp.where(possible.any(), jnp.max(jnp.where(possible, bounds, 0)), jnp.inf)
+
+    # A Student bound that holds for every covariance, and so needs neither a sigma nor the list.
+    freedom = count - 1
+    alone = trusted.scatter / freedom * jnp.expm1(2 * jnp.log(jnp.sqrt(count) / chance) / freedom)
+    alone = jnp.where((trusted.scatter > 0) & ~heavy, distance[chosen] + jnp.sqrt(alone), jnp.inf)
+    return jnp.where(count > 0, jnp.minimum(by_list, alone), jnp.inf)
