@@ -1,12 +1,13 @@
-"""Find the truth when most of the data is junk: list-decodable means and robust spherical mixtures, in JAX."""
+"""Find the truth when most of the data is junk: list-decodable means and robust mixtures, in JAX."""
 
-from jaxld._result import Status
+from jaxld._core.result import Status
 from jaxld.decode import Candidates, Tree, list_decode
 from jaxld.mean import RobustMean, robust_mean
-from jaxld.mixture import SphericalMixture, learn_mixture
+from jaxld.mixture import Mixture, SphericalMixture, learn_mixture
 
 __all__ = [
     "Candidates",
+    "Mixture",
     "RobustMean",
     "SphericalMixture",
     "Status",

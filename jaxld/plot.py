@@ -1,16 +1,17 @@
 """Pictures of results. Needs the `plot` extra. Each function draws on `ax`, or on new axes, and returns them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 from jaxtyping import Float
 from matplotlib.axes import Axes
-from matplotlib.patches import Circle
+from matplotlib.patches import Circle, Ellipse
 
-from jaxld import Candidates, SphericalMixture, Tree
-from jaxld._new_rows import rows_like
-from jaxld._rows import flatten
+from jaxld import Candidates, Mixture, SphericalMixture, Tree
+from jaxld._core.new_rows import rows_like
+from jaxld._core.rows import flatten
 from jaxld.multifilter import Verdict
 
 _MOST_ROWS = 20_000
@@ -19,13 +20,26 @@ _MOST_ROWS = 20_000
 def candidates(result: Candidates, x: Any, ax: Axes | None = None) -> Axes:
     """The candidates and their certified balls over the rows, each row in the colour of its candidate."""
     labels = np.pad(result.inliers(x), ((1, 0), (0, 0))).argmax(0) - 1
-    return _discs(ax, x, labels, result, result.radii, "Candidates and their certified balls")
+    radii = np.nan_to_num(np.asarray(result.radii, float), posinf=0)  # one that is ruled out has no ball
+
+    def ball(i: int, centre: np.ndarray, _: np.ndarray) -> Ellipse:
+        return Circle(tuple(centre), radii[i])
+
+    return _draw(ax, x, labels, result, ball, "Candidates and their certified balls", "equal")
 
 
-def mixture(fit: SphericalMixture, x: Any, ax: Axes | None = None) -> Axes:
-    """The components, circled at two sigmas, over the rows. Junk is grey."""
+def mixture(fit: Mixture | SphericalMixture, x: Any, ax: Axes | None = None) -> Axes:
+    """The components, outlined at two standard deviations, over the rows. Junk is grey."""
+
+    def outline(i: int, centre: np.ndarray, plane: np.ndarray) -> Ellipse:
+        if fit.shapes is None:
+            return Circle(tuple(centre), 2 * float(fit.sigmas[i]))
+        variances, axes = np.linalg.eigh(np.asarray(fit.shapes.matrices(plane)[i], float))
+        height, width = 4 * float(fit.sigmas[i]) * np.sqrt(np.maximum(variances, 0))
+        return Ellipse(tuple(centre), width, height, angle=np.degrees(np.arctan2(axes[1, 1], axes[0, 1])))
+
     title = f"Components at two sigmas; {float(fit.outlier_fraction):.0%} junk"
-    return _discs(ax, x, np.asarray(fit.predict(x)), fit, 2 * fit.sigmas, title)
+    return _draw(ax, x, np.asarray(fit.predict(x)), fit, outline, title, "equal" if fit.shapes is None else "auto")
 
 
 def tree(result: Candidates | Tree, ax: Axes | None = None) -> Axes:
@@ -57,27 +71,33 @@ def tree(result: Candidates | Tree, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def _discs(ax: Axes | None, x: Any, labels: np.ndarray, result: Any, radii: Any, title: str) -> Axes:
+def _draw(
+    ax: Axes | None, x: Any, labels: np.ndarray, result: Any, patch: Callable[..., Ellipse], title: str, aspect: str
+) -> Axes:
+    """`patch(i, centre, plane)` outlines entry `i` of the result."""
     ax = ax or plt.subplots(figsize=(6, 5), layout="constrained")[1]
-    rows, valid = np.asarray(rows_like(x, result.means, result.columns), float), np.asarray(result.valid)
-    means, radii = np.asarray(flatten(result.means)[0], float)[valid], np.asarray(radii)[valid]
+    rows = np.asarray(rows_like(x, result.means, result.columns), float)
+    means = np.asarray(flatten(result.means)[0], float)[np.asarray(result.valid)]
     shown = np.flatnonzero(np.isfinite(rows).all(1))[:: -(-len(rows) // _MOST_ROWS)]
     rows, labels = rows[shown], labels[shown]
     plane = _plane(means, rows[labels >= 0])
     points, centres = rows @ plane.T, means @ plane.T
 
     ax.scatter(*points[labels < 0].T, s=3, color="0.7", linewidths=0)
-    for i, (centre, radius) in enumerate(zip(centres, radii, strict=True)):
+    found = [points[labels >= 0]]
+    for i, centre in enumerate(centres):
         ax.scatter(*points[labels == i].T, s=3, color=f"C{i}", linewidths=0, alpha=0.6)
-        ax.add_patch(Circle(tuple(centre), radius if np.isfinite(radius) else 0, fill=False, color=f"C{i}"))
+        outline = patch(i, centre, plane)
+        outline.set(fill=False, color=f"C{i}")
+        found.append(outline.get_patch_transform().transform(outline.get_path().vertices))
+        ax.add_patch(outline)
     ax.scatter(*centres.T, marker="x", color="black", zorder=3)
     if len(means):  # frame what was found, however far the junk goes
-        reach = np.where(np.isfinite(radii), radii, 0)[:, None]
-        found = np.concatenate([points[labels >= 0], centres - reach, centres + reach])
-        low, high = found.min(0), found.max(0)
-        margin = 0.3 * (high - low).max() or 1
-        ax.set(xlim=(low[0] - margin, high[0] + margin), ylim=(low[1] - margin, high[1] + margin))
-    ax.set(title=title, aspect="equal")
+        low, high = np.concatenate(found).min(0), np.concatenate(found).max(0)
+        margin = 0.3 * (np.full(2, (high - low).max()) if aspect == "equal" else high - low)
+        low, high = low - np.where(margin > 0, margin, 1), high + np.where(margin > 0, margin, 1)
+        ax.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]))
+    ax.set(title=title, aspect=aspect)
     return ax
 
 

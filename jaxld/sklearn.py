@@ -10,8 +10,8 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
 from jaxld import learn_mixture, list_decode, robust_mean
-from jaxld._new_rows import in_order
-from jaxld._stage import bucket
+from jaxld._core.new_rows import in_order
+from jaxld._core.stage import bucket
 
 
 class _Estimator(BaseEstimator):
@@ -47,14 +47,17 @@ class _Estimator(BaseEstimator):
         return estimator(x, share, key=key, sigma=self.sigma, sample_weight=weight, **more)
 
 
-class RobustSphericalMixture(ClusterMixin, _Estimator):
+class RobustMixture(ClusterMixin, _Estimator):
     """`learn_mixture` as a clusterer. Junk is labelled -1.
 
     Attributes:
-        model_: the fitted `SphericalMixture`.
+        model_: the fitted `Mixture`.
         means_, sigmas_, weights_, outlier_fraction_: its fields, as NumPy values.
+        covariances_: its covariance matrices, formed on request.
         labels_: the training rows' components.
     """
+
+    _covariance = "auto"
 
     def __init__(
         self,
@@ -70,11 +73,17 @@ class RobustSphericalMixture(ClusterMixin, _Estimator):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         x, options = self._read(X, reset=True), {"num_components": self.n_components, "degree": self.degree}
-        model = self.model_ = self._run(learn_mixture, x, self.min_weight, sample_weight, **options)
+        model = self.model_ = self._run(
+            learn_mixture, x, self.min_weight, sample_weight, covariance=self._covariance, **options
+        )
         self.means_, self.sigmas_, self.weights_ = map(np.asarray, (model.means, model.sigmas, model.weights))
         self.outlier_fraction_ = float(model.outlier_fraction)
         self.labels_ = np.asarray(model.predict(x), int)
         return self
+
+    @property
+    def covariances_(self) -> np.ndarray:
+        return np.asarray(self.model_.covariances())
 
     def predict(self, X: Any) -> np.ndarray:
         x = self._read(X)
@@ -91,6 +100,12 @@ class RobustSphericalMixture(ClusterMixin, _Estimator):
     def score(self, X: Any, y: Any = None) -> float:
         """The median log density, which junk cannot drag as it would the mean."""
         return float(np.median(self.score_samples(X)))
+
+
+class RobustSphericalMixture(RobustMixture):
+    """`RobustMixture` with `covariance="spherical"`: `model_` is a `SphericalMixture`."""
+
+    _covariance = "spherical"
 
 
 class ListDecodableMean(_Estimator):

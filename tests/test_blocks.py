@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import pytest
 
-from jaxld._blocks import map_rows, sum_by_label, sum_rows
-from jaxld._linalg import Anchored, squared_distances
-from jaxld._stats import covariance
+from jaxld._core.blocks import map_rows, sum_by_label, sum_rows
+from jaxld._core.linalg import Anchored, squared_distances
+from jaxld._core.stats import covariance
 
 
 @pytest.mark.parametrize("rows", [1, 64, 65, 256, 1001])

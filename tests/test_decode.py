@@ -12,8 +12,8 @@ from jaxld import Status, datasets
 from jaxld.decode.drivers import Forest, run_compiled, run_worklist
 from jaxld.decode.naive import naive_clustering
 from jaxld.decode.radii import certify
+from jaxld.decode.scales import guess_sigmas, neighbour_distances
 from jaxld.multifilter import Leaf, Tails, Verdict
-from jaxld.scales import guess_sigmas, neighbour_distances
 
 WEIGHT = np.full(2048, 1 / 2048, np.float32)
 

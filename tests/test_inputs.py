@@ -257,16 +257,16 @@ def test_bad_arguments_are_named(estimator, changes, named):
 def test_results_reload_in_a_new_process(tmp_path):
     results = {
         "Candidates": jaxld.list_decode(X, ALPHA, sigma=1.0, key=KEY),
-        "SphericalMixture": jaxld.learn_mixture(X, ALPHA, key=KEY),
+        "Mixture": jaxld.learn_mixture(X, ALPHA, key=KEY),
         "RobustMean": jaxld.robust_mean(X, 0.45, key=KEY),
     }
     for name, result in results.items():
         np.savez(tmp_path / name, **result.to_dict())
     code = """
 import sys, numpy as np, jaxld, common
-names, x = ("Candidates", "SphericalMixture", "RobustMean"), common.mixture().x
+names, x = ("Candidates", "Mixture", "RobustMean"), common.mixture().x
 results = [getattr(jaxld, name)(**np.load(f"{sys.argv[1]}/{name}.npz")) for name in names]
 print(*results, results[0].inliers(x).sum(1), results[1].predict(x)[:20], sep="\\n")
 """
-    expected = [*results.values(), results["Candidates"].inliers(X).sum(1), results["SphericalMixture"].predict(X)[:20]]
+    expected = [*results.values(), results["Candidates"].inliers(X).sum(1), results["Mixture"].predict(X)[:20]]
     assert output_of(start_python(code, tmp_path)).strip() == "\n".join(map(str, expected))

@@ -2,18 +2,15 @@ import jax
 import numpy as np
 import pytest
 from common import ALPHA, DIM, KEY, ROWS, gaps, mixture, own_means
+from scipy.special import logsumexp
+from scipy.stats import multivariate_normal
+from sklearn.datasets import load_digits
 from sklearn.metrics import adjusted_rand_score
 from sklearn.mixture import GaussianMixture
 
 import jaxld
 from jaxld import SphericalMixture, Status, datasets
-from jaxld._rows import read_rows
-from jaxld._sample import take_sample
-from jaxld.groups.field import Field
-from jaxld.groups.members import Members
-from jaxld.groups.pieces import Pieces
 from jaxld.mixture import reduce_dimension
-from jaxld.mixture.hypotheses import decode_pieces
 
 
 def assert_matches(fit, data, tolerance=0.1):
@@ -40,13 +37,13 @@ def test_count_and_parameters(options):
     assert_matches(jaxld.learn_mixture(data.x, ALPHA, key=KEY), data)
 
 
-@pytest.mark.parametrize(("covered", "components"), [(1, 2), (4, 4)])
-def test_a_wide_group_is_background_only_around_several_others(covered, components):
+@pytest.mark.parametrize("covered", [1, 4])
+def test_a_wide_gaussian_is_a_component_whatever_it_covers(covered):
     data = mixture(components=covered, weights=None, separation=8)
     x = data.x.copy()
     x[:300] = x.mean(0) + 4 * np.random.default_rng(0).standard_normal((300, DIM))
     fit = jaxld.learn_mixture(x, ALPHA, key=KEY)
-    assert len(fit.weights) == components and gaps(data.model.means, fit).min(1).max() < 0.3
+    assert len(fit.weights) == covered + 1 and gaps(data.model.means, fit).min(1).max() < 0.3
 
 
 def test_known_sigma_parts_groups_that_no_valley_does():
@@ -100,17 +97,62 @@ def test_the_subspace_does_not_depend_on_the_order_of_the_rows():
     assert subspace.project(x[:0]).shape == (0, 28)
 
 
-def test_degree_two_opens_a_piece_that_degree_one_cannot():
-    x = np.random.default_rng(0).standard_normal((2048, DIM), np.float32)
-    x[100:, 0] = 0.1 * x[100:, 0] - 8
-    x[100:, 1:] *= 2
-    sample = take_sample(read_rows(x, None, 0.045), 0.045, 1.0, 2048, KEY, padded=True)
-    whole = Pieces.empty(128, DIM).put(0, Pieces(sample.x.mean(0), sample.x.var(0).mean(), 1.0))
-    field = Field.of(sample.x, sample.weight, 0.045, KEY)
-    members = Members.of(field, whole)
-    opened = [decode_pieces(sample, field, whole, members, None, degree, KEY) for degree in (1, 2)]
-    nearest = [np.linalg.norm(pieces.centre[: pieces.end] * sample.frame.unit, axis=1).min() for pieces in opened]
-    assert nearest[0] > 5 and nearest[1] < 1
+def tilted():
+    """Two classes with covariances of their own, in columns of very different units."""
+    rng, label = np.random.default_rng(0), np.arange(ROWS) % 2
+    x = np.einsum(
+        "ij,ijk->ik", rng.standard_normal((ROWS, DIM)), (np.eye(DIM) + 0.3 * rng.standard_normal((2, DIM, DIM)))[label]
+    )
+    return np.float32((x + 8 * label[:, None]) * np.geomspace(0.01, 100, DIM)), label
+
+
+def test_covariances_densities_and_samples_follow_the_shapes():
+    x, label = tilted()
+    fit = jaxld.learn_mixture(x, ALPHA, key=KEY)
+    found, drawn, covariances = (
+        np.asarray(fit.predict(x)),
+        np.asarray(fit.sample(KEY, 40_000)),
+        np.float64(fit.covariances()),
+    )
+    assert isinstance(fit, jaxld.Mixture) and adjusted_rand_score(label, found) == 1
+    np.testing.assert_allclose(np.trace(covariances, axis1=1, axis2=2), DIM * fit.sigmas**2, rtol=1e-4)
+    units, densities = x.std(0, dtype=float), []
+    for k, covariance in enumerate(covariances):
+        scale = np.sqrt(np.outer(np.diag(covariance), np.diag(covariance)))
+        for rows in (x[found == k], drawn[np.asarray(fit.predict(drawn)) == k]):
+            np.testing.assert_allclose(np.cov(rows.T) / scale, covariance / scale, atol=0.04)
+        gaussian = multivariate_normal(fit.means[k] / units, covariance / np.outer(units, units))
+        densities.append(np.log(fit.weights[k]) + gaussian.logpdf(x / units) - np.log(units).sum())
+    np.testing.assert_allclose(fit.log_prob(x), np.logaddexp(*densities), atol=0.02)
+
+
+def test_the_density_in_more_columns_than_a_shape_spans():
+    x = np.float32(load_digits().data + np.random.default_rng(0).standard_normal((1797, 64)))
+    fit = jaxld.learn_mixture(x, 0.048, key=KEY)
+    parts = zip(np.float64(fit.means), np.float64(fit.covariances()), strict=True)
+    densities = np.array([multivariate_normal(mean, covariance).logpdf(x) for mean, covariance in parts])
+    np.testing.assert_allclose(fit.log_prob(x), logsumexp(densities + np.log(fit.weights)[:, None], axis=0), atol=0.02)
+
+
+def test_shapes_are_saved_and_padded(tmp_path):
+    x, _ = tilted()
+    fit, padded = (jaxld.learn_mixture(x, ALPHA, size=size, key=KEY) for size in (None, 40))
+    np.savez(tmp_path / "fit", **fit.to_dict())
+    for other in (jaxld.Mixture(**np.load(tmp_path / "fit.npz")), padded):
+        np.testing.assert_allclose(other.log_prob(x), fit.log_prob(x), rtol=1e-5)
+        np.testing.assert_array_equal(other.predict(x), fit.predict(x))
+
+
+def test_spheres_on_request():
+    data = mixture(junk=0.1)
+    fit = jaxld.learn_mixture(data.x * np.float32([1.3] + [1] * 7), ALPHA, covariance="spherical", key=KEY)
+    assert (
+        type(fit) is SphericalMixture and adjusted_rand_score(data.labels, fit.predict(data.x * [1.3, *[1] * 7])) > 0.98
+    )
+    np.testing.assert_array_equal(SphericalMixture(**fit.to_dict()).predict(data.x), fit.predict(data.x))
+    np.testing.assert_allclose(fit.covariances(), fit.sigmas[:, None, None] ** 2 * np.eye(DIM))
+    with pytest.raises(ValueError, match="covariance"):
+        jaxld.learn_mixture(data.x, ALPHA, covariance="full", key=KEY)
 
 
 def test_progress(capsys):

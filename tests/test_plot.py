@@ -30,3 +30,10 @@ def test_tree_shows_each_cut():
     assert any("split" in text.get_text() for text in ax.texts)
     with pytest.raises(ValueError, match="size="):
         plot.tree(jaxld.Candidates(**result.to_dict()))
+
+
+def test_outlines_follow_the_shapes():
+    along, across = np.random.default_rng(0).standard_normal((2, 2000)) * [[5], [1]]
+    x = np.c_[along + across, along - across] / 2**0.5
+    (outline,) = plot.mixture(jaxld.learn_mixture(x, ALPHA, key=KEY), x).patches
+    np.testing.assert_allclose([outline.width, outline.height, outline.angle % 180], [20, 4, 45], rtol=0.06)

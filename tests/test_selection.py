@@ -75,3 +75,33 @@ def test_no_usable_row_is_refused(rows):
 def test_no_usable_row_inside_a_trace_certifies_nothing():
     result = by_hand(np.eye(DIM), 1, 1)
     assert jax.jit(lambda rows: result.selected_radius(rows))(np.full((3, DIM), np.nan)) == np.inf
+
+
+@pytest.mark.parametrize("sigma", [1.0, None])
+def test_trusted_rows_put_their_group_first_with_a_radius_that_holds(sigma):
+    rng = np.random.default_rng(0)
+    for _ in range(8):
+        junk = [(300, rng.choice([-1, 1]) * rng.uniform(4, 9), rng.choice([0.01, 0.5, 1, 2])) for _ in range(6)]
+        x = in_a_row(rng, (200, 0, 1), *junk)
+        result = jaxld.list_decode(x, ALPHA, sigma=sigma, trusted=x[:5], key=KEY)  # they need not be fresh
+        assert np.linalg.norm(result.means[0]) <= min(result.radii[0], 1) and result.radii[0] < 12
+
+
+def test_trusted_rows_are_read_like_other_rows():
+    x = in_a_row(np.random.default_rng(0), (200, 0, 1), (1800, 20, 1))
+    trusted = x[:5].copy()
+    trusted[0, 0], trusted[1, 1] = np.nan, 20_000
+    result = jaxld.list_decode({"a": x}, ALPHA, trusted={"a": trusted}, key=KEY)
+    np.testing.assert_allclose(result.means["a"][0], x[:200].mean(0), atol=0.01)
+    for options in ({"trusted": trusted[:1]}, {"trusted": x[:5, :3]}, {"trusted": x[:5], "polish": False}):
+        with pytest.raises(ValueError, match="trusted"):
+            jaxld.list_decode(x, ALPHA, key=KEY, **options)
+
+
+def test_inliers_follow_a_classs_shape(tmp_path):
+    rng, label = np.random.default_rng(0), np.arange(2000) % 4
+    x = np.float32(rng.standard_normal((2000, DIM)) * np.r_[20, np.ones(7)] + np.outer(label, [15, 8, *[0] * 6]))
+    result = jaxld.list_decode(x, ALPHA, key=KEY)
+    np.savez(tmp_path / "list", **result.to_dict())
+    for each in (result, jaxld.Candidates(**np.load(tmp_path / "list.npz"))):
+        assert np.mean(each.inliers(x)[each.select(x[label == 1][:200])] == (label == 1)) > 0.99

@@ -5,7 +5,7 @@ from sklearn.metrics import adjusted_rand_score
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from jaxld.sklearn import ListDecodableMean, RobustLocation, RobustSphericalMixture
+from jaxld.sklearn import ListDecodableMean, RobustLocation, RobustMixture, RobustSphericalMixture
 
 EXPECTED_FAILURES = {
     "check_sample_weight_equivalence_on_dense_data": "A repeated row is more evidence; a heavy one is not.",
@@ -14,7 +14,7 @@ EXPECTED_FAILURES = {
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # a dozen random rows often hold no group
 @parametrize_with_checks(
-    [RobustSphericalMixture(), ListDecodableMean(), RobustLocation()],
+    [RobustMixture(), RobustSphericalMixture(), ListDecodableMean(), RobustLocation()],
     expected_failed_checks=lambda _: EXPECTED_FAILURES,
 )
 def test_scikit_learns_checks(estimator, check):

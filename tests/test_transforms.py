@@ -11,7 +11,8 @@ import pytest
 from common import ALPHA, DIM, KEY, ROWS, corrupted, gaps, mixture, own_means, radius_holds
 
 import jaxld
-from jaxld import Status, _stage
+from jaxld import Status
+from jaxld._core import stage as _stage
 
 CALLS = {
     "list_decode": lambda x, **options: jaxld.list_decode(x, ALPHA, size=8, key=KEY, **options),

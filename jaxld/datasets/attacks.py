@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 from numpy.random import Generator
 
-from jaxld._arguments import check_alpha, check_counts
+from jaxld._core.arguments import check_alpha, check_counts
 from jaxld.datasets._sampling import (
     Rows,
     blobs,

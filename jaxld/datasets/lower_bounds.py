@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 from numpy.random import Generator
 
-from jaxld._arguments import check_alpha, check_counts
+from jaxld._core.arguments import check_alpha, check_counts
 from jaxld.datasets._sampling import Rows, generator, shuffle, split_rows, until_enough
 from jaxld.datasets._search import largest_valid
 from jaxld.datasets.moment_matching import MomentMatchingDensity

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int, PRNGKeyArray
 from numpy.typing import ArrayLike
 
-from jaxld._arguments import check_counts, check_positive
+from jaxld._core.arguments import check_counts, check_positive
 from jaxld.datasets._sampling import blobs, generator, scatter, touching_balls
 from jaxld.mixture import SphericalMixture
 

@@ -8,7 +8,7 @@ from numpy.polynomial import HermiteE, Legendre, Polynomial
 from numpy.random import Generator
 from numpy.typing import ArrayLike
 
-from jaxld._arguments import check_alpha, check_counts
+from jaxld._core.arguments import check_alpha, check_counts
 from jaxld.datasets._sampling import blobs, generator, shuffle, sphere, split_rows, until_enough
 from jaxld.datasets._search import largest_valid
 from jaxld.datasets.samples import CorruptedSample

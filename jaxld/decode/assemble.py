@@ -6,18 +6,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxld._linalg import divide, dot, root, squared_norm
-from jaxld._result import Status, first_problem
-from jaxld._rows import Rows
-from jaxld._sample import Sample
-from jaxld._sharding import replicate
-from jaxld._stage import stage
+from jaxld._core.linalg import divide, dot, root, squared_norm
+from jaxld._core.result import Status, first_problem
+from jaxld._core.rows import Rows
+from jaxld._core.sample import Sample
+from jaxld._core.shapes import Shapes, gate
+from jaxld._core.sharding import replicate
+from jaxld._core.stage import stage
 from jaxld.decode.candidates import Candidates
 from jaxld.decode.drivers import Forest
-from jaxld.decode.polish import Found, propose
 from jaxld.decode.radii import certify
 from jaxld.decode.reduction import Entries, leaves_to_keep, without_duplicates
-from jaxld.groups.pieces import gate
 from jaxld.multifilter import Tails
 
 FEWEST_INLIERS = 2.5  # without sigma: two rows give one distance, which may be any share of their spread
@@ -28,24 +27,23 @@ def assemble(
     rows: Rows,
     sample: Sample,
     forest: Forest,
-    found: Found | None,
-    guesses: Float[Array, " guesses"],
+    proposed: tuple[Entries, Float[Array, " rows"], Shapes] | None,
     tails: Tails,
     alpha: ArrayLike,
     length: int,
 ) -> Candidates:
-    """The list, padded to `length`. `found` is what polishing found, if it ran."""
+    """The list, padded to `length`. `proposed` has the search's entries, the weight left over and the shapes."""
     frame = sample.frame
 
     def located(entries: Entries) -> Array:
         return jax.lax.stop_gradient(frame.project(entries.means))
 
     limit = jnp.floor((3 if sample.sigma is None else 1.5) / alpha)
-    if found is None:
-        leaves = _leaf_entries(rows, sample, forest, sample.weight)
+    if proposed is None:
+        leaves, shapes = _leaf_entries(rows, sample, forest, sample.weight), None
         polished = leaves.only(jnp.zeros_like(leaves.valid)).heaviest(1)
     else:
-        polished, unexplained = propose(rows, sample, found, guesses, alpha)
+        polished, unexplained, shapes = proposed
         polished = without_duplicates(polished.heaviest(min(2 * length + 2, len(polished.valid))), limit)
         leaves = _leaf_entries(rows, sample, forest, unexplained)
     loose = leaves.support > alpha / 4
@@ -72,8 +70,10 @@ def assemble(
         sigmas=entries.sigmas * frame.unit,
         support=jnp.where(entries.valid, entries.support, 0),
         valid=entries.valid,
-        spreads=jnp.maximum(entries.spreads, rounding / frame.dim**0.5 + 1e-12) * frame.unit,
+        spreads=jnp.maximum(entries.spreads, rounding / frame.dim**0.5 + 1e-12 + 1e-6 * entries.thresholds)
+        * frame.unit,
         thresholds=jnp.maximum(entries.thresholds, 2 * rounding) * frame.unit,
+        shapes=shapes and frame.lift_shapes(shapes.with_spheres(1).take(entries.shape)),
         heavy_tails=jnp.asarray(tails.heavy),
         columns=rows.layout.columns,
         code=first_problem(problems),
@@ -97,6 +97,8 @@ def _leaf_entries(rows: Rows, sample: Sample, forest: Forest, unexplained: Float
         valid=forest.real,
         spreads=root(leaves.variance * span / frame.dim),
         thresholds=root(gate(span) * leaves.variance),
+        shape=jnp.full(len(leaves.mass), -1),
+        steered=jnp.zeros_like(forest.real),
     )
 
 

@@ -6,13 +6,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
-from jaxld._arguments import check_failure_probability
-from jaxld._new_rows import apply, for_each_row, padded, rows_like
-from jaxld._result import Result, column_names, is_traced
-from jaxld._rows import flatten
-from jaxld._spheres import score_rows
+from jaxld._core.arguments import check_failure_probability
+from jaxld._core.new_rows import apply, for_each_row, padded, rows_like
+from jaxld._core.result import Result, column_names, is_traced
+from jaxld._core.rows import flatten
+from jaxld._core.shapes import Shapes, score_rows
+from jaxld._core.stage import stage
 from jaxld.decode import selection
 from jaxld.decode.tree import Tree
 
@@ -31,9 +32,10 @@ class Candidates(Result):
             search could not rule its neighbourhood out.
         valid: false for padding, which repeats the first candidate with zero support.
         spreads: the standard deviation per coordinate of each candidate's rows.
-        thresholds: the distance past which a row is not a candidate's.
+        thresholds: the distance past which a row is not a candidate's, measured in its shape.
         tree: the search's `Tree`; None if `size` was given.
         heavy_tails: whether `tails` was "heavy".
+        shapes: the shape of each candidate's rows, as in `Mixture`; None for spheres.
         columns: the labels of the data frame that was fitted, by which later frames are read.
     """
 
@@ -45,9 +47,31 @@ class Candidates(Result):
     spreads: Float[Array, " length"]
     thresholds: Float[Array, " length"]
     code: Int[Array, ""]
-    tree: Tree | None = eqx.field(default=None, repr=False)
-    heavy_tails: Bool[Array, ""] = eqx.field(default=False, converter=jnp.asarray)
+    tree: Tree | None = eqx.field(repr=False)
+    heavy_tails: Bool[Array, ""]
+    shapes: Shapes | None = eqx.field(repr=False)
     columns: tuple[str, ...] = column_names()
+
+    def __init__(
+        self,
+        means: PyTree,
+        radii: Array,
+        sigmas: Array,
+        support: Array,
+        valid: Array,
+        spreads: Array,
+        thresholds: Array,
+        code: Array,
+        tree: Tree | None = None,
+        heavy_tails: ArrayLike = False,
+        shapes: Shapes | None = None,
+        columns: Any = (),
+        **saved_shapes: ArrayLike,
+    ) -> None:
+        self.means, self.radii, self.sigmas, self.support, self.valid = means, radii, sigmas, support, valid
+        self.spreads, self.thresholds, self.code, self.tree = spreads, thresholds, code, tree
+        self.heavy_tails, self.columns = jnp.asarray(heavy_tails), columns
+        self.shapes = Shapes.from_arrays(saved_shapes) if saved_shapes else shapes
 
     def scores(self, x: Any) -> Float[Array, "length rows"]:
         """Each row's log density under a spherical Gaussian at each candidate; minus infinity for an unusable row."""
@@ -95,11 +119,11 @@ def read_trusted(name: str, rows: Any, means: PyTree, columns: tuple[str, ...]) 
 
 
 def _scores(result: Candidates, x: Array) -> Array:
-    return score_rows(flatten(result.means)[0], result.spreads, result.thresholds, x)[0]
+    return score_rows(flatten(result.means)[0], result.spreads, result.thresholds, None, x)[0]
 
 
 def _inliers(result: Candidates, x: Array) -> Array:
-    scores, within = score_rows(flatten(result.means)[0], result.spreads, result.thresholds, x)
+    scores, within = score_rows(flatten(result.means)[0], result.spreads, result.thresholds, result.shapes, x)
     prior = jnp.log(jnp.maximum(result.support, 1e-3 * result.support.max(initial=1e-9)))
     scores = jnp.where(within & result.valid[:, None], scores + prior[:, None], -jnp.inf)
     best = (scores == scores.max(0, initial=-jnp.inf)) & (scores > -jnp.inf)
@@ -114,10 +138,22 @@ def _select(result: Candidates, x: Array) -> Array:
 
 
 def _selected_radius(model: tuple[Candidates, Array], x: Array) -> Array:
-    (result, chance), x = jax.lax.stop_gradient((model, x))
+    return _error_bound(*model, x, _select(model[0], x), fresh=True)
+
+
+@stage()
+def with_trusted_radius(result: Candidates, chance: ArrayLike, x: Float[Array, "rows dim"]) -> Candidates:
+    """With a first radius that holds for the group of the trusted rows `x`, which steered the search."""
+    radius = _error_bound(result, chance, x, jnp.zeros((), int), fresh=False)
+    first = (jnp.arange(len(result.valid)) == 0) | ~result.valid
+    return eqx.tree_at(lambda result: result.radii, result, jnp.where(first, radius, result.radii))
+
+
+def _error_bound(result: Candidates, chance: ArrayLike, x: Array, chosen: Array, *, fresh: bool) -> Array:
+    result, x = jax.lax.stop_gradient((result, x))
     unit = result.spreads.max()
     balls = flatten(result.means)[0] / unit, result.radii / unit, result.sigmas / unit
     # In a result that is not ok, an infinite radius may be one that was never worked out.
     possible = result.valid & (jnp.isfinite(result.radii) | ~result.ok)
     trusted = selection.Trusted.of(x / unit, jnp.isfinite(x).all(1))
-    return unit * selection.error_bound(*balls, possible, _select(result, x), trusted, result.heavy_tails, chance)
+    return unit * selection.error_bound(*balls, possible, chosen, trusted, result.heavy_tails, chance, fresh=fresh)

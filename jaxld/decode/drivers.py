@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxld._sharding import replicate
-from jaxld._stage import stage
+from jaxld._core.sharding import replicate
+from jaxld._core.stage import stage
 from jaxld.decode.naive import Roots
 from jaxld.decode.tree import Tree
 from jaxld.multifilter import Leaf, Node, Outcome, Tails, Verdict, main_subroutine

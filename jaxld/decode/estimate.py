@@ -5,30 +5,25 @@ import math
 from typing import Any, Literal
 
 import jax
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
-from tqdm import tqdm
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from jaxld import _arguments
-from jaxld._result import warn_unless_ok, with_length
-from jaxld._rows import read_rows
-from jaxld._sample import Sample, sample_size, take_sample
-from jaxld._sharding import with_automatic_axes
-from jaxld._stage import bucket
+from jaxld._core import arguments
+from jaxld._core.result import warn_unless_ok, with_length
+from jaxld._core.rows import read_rows
+from jaxld._core.sample import Sample, sample_size, span_of, take_sample
+from jaxld._core.sharding import with_automatic_axes
+from jaxld._core.stage import bucket, stage
 from jaxld.decode.assemble import assemble
-from jaxld.decode.candidates import Candidates
-from jaxld.decode.drivers import run_compiled, run_worklist
-from jaxld.decode.naive import naive_clustering
-from jaxld.decode.polish import Found, measure, seed_from_leaves
-from jaxld.groups.em import Shape, assign
-from jaxld.groups.field import Field
-from jaxld.groups.members import Members
-from jaxld.groups.pieces import Pieces
-from jaxld.groups.search import search, settle
-from jaxld.groups.shed import shed_junk
-from jaxld.groups.subspace import search_in_subspace, search_rank
-from jaxld.groups.valleys import Groups, join_across_ridges
-from jaxld.multifilter import Tails
+from jaxld.decode.candidates import Candidates, read_trusted, with_trusted_radius
+from jaxld.decode.forest import grow_forest, tails_of
+from jaxld.decode.proposals import propose
+from jaxld.decode.selection import without_strays
+from jaxld.fit import search
 from jaxld.multifilter.spectral import check_degree, default_degree
+
+MOST_HINTS = 256  # more trusted rows shrink the radius, but steer no better
 
 
 @with_automatic_axes
@@ -38,6 +33,7 @@ def list_decode(
     *,
     key: PRNGKeyArray,
     sigma: ArrayLike | None = None,
+    trusted: Any = None,
     degree: int | None = None,
     size: int | None = None,
     sample_weight: Any = None,
@@ -60,6 +56,8 @@ def list_decode(
         key: a JAX random key.
         sigma: an upper bound on their standard deviation in any direction. If left out, the scales that the data
             suggest are tried, and the guarantee needs the largest of the result's `sigmas` to be such a bound.
+        trusted: a few rows known to be real, in the form of `x`. They steer the search: `means[0]` is then their
+            group, and `radii[0]` holds for it. They need not be fresh, and enter no mean.
         degree: use polynomials up to this degree. Higher costs more and certifies smaller radii at small `alpha`.
             By default it is chosen from the shapes.
         size: pad the list to this length, at most 100,000, as `jnp.unique` does. Needed under `jit`, `vmap` and `scan`.
@@ -69,59 +67,52 @@ def list_decode(
         failure_probability: the chance that the radius may be wrong.
         progress: show a progress bar, unless `size` is given.
     """
-    alpha, sigma = _arguments.check_share("alpha", alpha), _arguments.check_sigma(sigma)
-    size, degree = _arguments.check_size(size), _arguments.optional_count("degree", degree)
-    failure_probability = _arguments.check_failure_probability(failure_probability)
+    alpha, sigma = arguments.check_share("alpha", alpha), arguments.check_sigma(sigma)
+    size, degree = arguments.check_size(size), arguments.optional_count("degree", degree)
+    failure_probability = arguments.check_failure_probability(failure_probability)
     if tails not in ("gaussian", "heavy"):
         raise ValueError(f'tails must be "gaussian" or "heavy", not {tails!r}.')
     rows = read_rows(x, sample_weight, alpha)
+    if trusted is not None:
+        if not polish:
+            raise ValueError("trusted rows steer the search, which polish=False leaves out. Use select on the result.")
+        like = jax.eval_shape(rows.layout.restore, rows.x)
+        trusted = read_trusted(
+            "trusted", trusted, jax.tree.map(lambda leaf: np.empty((0, *leaf.shape[1:])), like), rows.layout.columns
+        )
+        failure_probability /= 2  # the list and the trusted rows share it
     kept_rows = sample_size(rows, alpha)
-    span = min(rows.x.shape[1], kept_rows)
+    span = span_of(rows.x.shape[1], kept_rows)
     degree = degree or default_degree(kept_rows, span, alpha)
     check_degree(degree, span)
 
-    keys = list(jax.random.split(key, 8))
+    keys = list(jax.random.split(key, 4))
     sample = take_sample(rows, alpha, sigma, kept_rows, keys[0], padded=True)
-    _arguments.require_size_if_traced(size, sample)
-    model = _tails(sample, alpha, failure_probability, tails == "heavy")
-    field = Field.of(sample.x, sample.weight, alpha, keys[1])
-
-    def explain(pieces: Pieces, key: PRNGKeyArray) -> tuple[Pieces, Groups, Array, Array]:
-        pieces = settle(field, pieces)
-        members = Members.of(field, pieces)
-        groups = join_across_ridges(field, pieces, members, math.inf)
-        return pieces, groups, *measure(sample, field, pieces, members, groups, key)
-
-    pieces = Pieces.empty(field.slots, span)
+    arguments.require_size_if_traced(size, (sample, trusted))
+    proposed, sigmas = None, sample.sigma
     if polish or sigma is None:
-        if search_rank(alpha, span) < span:
-            pieces = search_in_subspace(sample, field, alpha, keys[7])[0]
-        pieces = search(field, pieces, keys[2])
-        pieces = shed_junk(field, pieces, Members.of(field, pieces), sample.frame.dim, keys[5])
-    sigmas = explain(pieces, keys[2])[3] if sample.sigma is None else sample.sigma[None]
+        hints = None if trusted is None else _as_hints(sample, trusted)
+        groups = search(rows, sample, alpha, keys[1], listing=True, hints=hints, trusted=trusted is not None)
+        entries, sigmas, unexplained = propose(sample, groups, alpha, trusted is not None, keys[2])
+        proposed = (entries, unexplained, groups.classes.shapes) if polish else None
 
-    capacity = min(bucket(4 / alpha + 16), 1024) * (2 if sigma is None else 1)
-    batch_size = len(field.wide_batch[0])
-    roots = naive_clustering(sample.x, sample.weight, sigmas, model, keys[3], capacity=capacity, batch_size=batch_size)
-    problem, tree = (sample.x, sample.weight, roots, model, keys[4]), None
-    if size is None:
-        with tqdm(desc="list_decode", unit=" subsets", disable=not progress) as bar:
-            unit = float(sample.frame.unit)
-            forest, tree = run_worklist(*problem, degree=degree, capacity=capacity, unit=unit, on_step=bar.update)
-    else:
-        forest = run_compiled(*problem, degree=degree, capacity=capacity)
-
-    found = None
-    if polish:
-        pieces, groups, spreads, _ = explain(seed_from_leaves(pieces, forest, alpha), keys[6])
-        found = Found(pieces, groups, spreads, assign(pieces, sample.x, Shape.generous(span)))
+    model = tails_of(sample, alpha, failure_probability, tails == "heavy")
+    forest, tree = grow_forest(
+        sample, sigmas, model, alpha, degree, keys[3], compiled=size is not None, progress=progress
+    )
     length = min(size or math.inf, bucket(4 / alpha + 8))
-    result = with_length(assemble(rows, sample, forest, found, sigmas, model, alpha, length), size)
-    result = dataclasses.replace(result, tree=tree)
+    result = assemble(rows, sample, forest, proposed, model, alpha, length)
+    if trusted is not None:
+        result = with_trusted_radius(result, failure_probability, trusted)
+    result = dataclasses.replace(with_length(result, size), tree=tree)
     warn_unless_ok(result, rows.x, rows.layout.columns)
     return result
 
 
-@jax.jit(static_argnames="heavy")
-def _tails(sample: Sample, alpha: float, failure_probability: float, heavy: bool) -> Tails:
-    return Tails.of(sample.weight, alpha, sample.frame.dim, failure_probability, step=sample.step, heavy=heavy)
+@stage()
+def _as_hints(sample: Sample, trusted: Float[Array, "rows dim"]) -> Float[Array, "hints span"]:
+    """In working coordinates, and NaN where unusable or stray."""
+    x, weight = sample.frame.clean(jax.lax.stop_gradient(trusted[:MOST_HINTS]), None)
+    x = jnp.where(weight[:, None] > 0, x, jnp.nan)
+    used = without_strays(x, jnp.zeros(()) if sample.sigma is None else sample.sigma)
+    return jnp.where(used[:, None], sample.frame.project(x), jnp.nan)

@@ -5,9 +5,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxld._linalg import squared_norm
-from jaxld._sample import choose, draw
-from jaxld._stage import stage
+from jaxld._core.linalg import squared_norm
+from jaxld._core.sample import choose, draw
+from jaxld._core.stage import stage
 from jaxld.multifilter import Node, Tails
 
 _PROBES = 1024  # drawn at a time

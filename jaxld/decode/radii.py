@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxld._linalg import dot, root, squared_norm
+from jaxld._core.linalg import dot, root, squared_norm
 from jaxld.decode.drivers import Forest
 from jaxld.multifilter import Leaf
 

@@ -3,10 +3,10 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxld._linalg import root, squared_norm
-from jaxld._result import heaviest_first
+from jaxld._core.linalg import root, squared_norm
+from jaxld._core.result import heaviest_first
 from jaxld.multifilter import Leaf
 
 DUPLICATE = 0.25  # sigmas; the paper's 2 (beta + t) would join groups that are plainly apart
@@ -22,13 +22,15 @@ class Entries(eqx.Module):
     valid: Bool[Array, " k"]
     spreads: Float[Array, " k"]
     thresholds: Float[Array, " k"]
+    shape: Int[Array, " k"]  # an index of the search's shapes; -1 for a sphere
+    steered: Bool[Array, " k"]  # whether it is the trusted rows' group, which comes first whatever its support
 
     def only(self, valid: Bool[Array, " k"]) -> "Entries":
         return eqx.tree_at(lambda entries: entries.valid, self, valid)
 
     def heaviest(self, length: int) -> "Entries":
         """By falling support, cut or padded to `length`."""
-        order, valid = heaviest_first(self.support, self.valid, length)
+        order, valid = heaviest_first(self.support + 2 * self.steered, self.valid, length)
         return jax.tree.map(lambda field: field[order], self).only(valid)
 
 
@@ -39,7 +41,9 @@ def without_duplicates(entries: Entries, limit: ArrayLike) -> Entries:
 
     def drop_beside(i: Array, valid: Array) -> Array:
         near = (squared_norm(means - means[i]) <= (DUPLICATE * sigmas) ** 2) & (sigmas == sigmas[i])
-        return valid & ~(valid[i] & near & (spreads <= spreads[i]) & (index != i))
+        return valid & ~(
+            valid[i] & near & ((spreads <= spreads[i]) | entries.steered[i]) & (index != i) & ~entries.steered
+        )
 
     valid = jax.lax.fori_loop(0, entries.valid.sum(), drop_beside, entries.valid)
     return entries.only(valid & (jnp.cumsum(valid) <= limit))

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxld._linalg import divide, root, squared_norm
-from jaxld._stats import chi_square_bound
+from jaxld._core.linalg import divide, root, squared_norm
+from jaxld._core.stats import chi_square_bound
 
 STRAY = 4  # median distances from the trusted rows' median; even on a line, a Gaussian's row is that far once in 140
 EVENTS = 3  # the bounds along directions, on the length and from the rows' own scatter share the failure probability
@@ -55,8 +55,13 @@ def error_bound(
     trusted: Trusted,
     heavy: Bool[Array, ""],
     failure_probability: ArrayLike,
+    *,
+    fresh: bool,
 ) -> Float[Array, ""]:
-    """How far `means[chosen]` is from the true mean, which lies in the ball of one of the `possible` candidates."""
+    """How far `means[chosen]` is from the true mean, which lies in the ball of one of the `possible` candidates.
+
+    Unless the trusted rows are `fresh`, the list may depend on them, and so may the directions between its candidates.
+    """
     (length, dim), count, chance = means.shape, trusted.count, failure_probability / EVENTS
     # If ball i holds the true mean, the trusted mean is within `along[i]` of it in the direction from candidate i to
     # any other, and within `overall[i]` in all.
@@ -67,7 +72,7 @@ def error_bound(
     squares, gaps = squared_norm(means - trusted.mean), root(squared_norm(means - means[chosen]))
     distance = root(squares)
     # How much larger the true mean's squared distance can be from the chosen candidate than from candidate i.
-    excess = squares[chosen] - squares + 2 * jnp.minimum(along, overall) * gaps
+    excess = squares[chosen] - squares + 2 * (jnp.minimum(along, overall) if fresh else overall) * gaps
     excess += 8 * jnp.finfo(means.dtype).eps * (squares[chosen] + squares)
     # The ball that holds the mean is the nearest among those of its sigma or more.
     possible &= (distance <= radii + overall) & ((excess >= 0) | (sigmas[chosen] < sigmas))

@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
-from jaxld._arguments import check_eps, check_sigma
-from jaxld._blocks import sum_rows
-from jaxld._linalg import divide, dot, root, squared_norm
-from jaxld._result import Result, Status, first_problem, warn_unless_ok
-from jaxld._rows import Rows, read_rows
-from jaxld._sample import Sample, take_sample
-from jaxld._sharding import with_automatic_axes
-from jaxld._stage import stage
-from jaxld._stats import gaussian_edge, quantile, squares_from
+from jaxld._core.arguments import check_eps, check_sigma
+from jaxld._core.blocks import sum_rows
+from jaxld._core.linalg import divide, dot, root, squared_norm
+from jaxld._core.result import Result, Status, first_problem, warn_unless_ok
+from jaxld._core.rows import Rows, read_rows
+from jaxld._core.sample import Sample, take_sample
+from jaxld._core.sharding import with_automatic_axes
+from jaxld._core.stage import stage
+from jaxld._core.stats import gaussian_edge, quantile, squares_from
 from jaxld.mean.filter import Filtered, spectral_filter
 from jaxld.mean.start import first_guess
 from jaxld.multifilter import Subset, Tails, certificate, spectral_check

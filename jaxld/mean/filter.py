@@ -7,12 +7,10 @@ import jax.numpy as jnp
 from jax.scipy.stats import norm
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from jaxld._blocks import map_rows, sum_by_label
-from jaxld._linalg import divide, dot, root, squared_norm
-from jaxld._stats import (
-    DENSE,
+from jaxld._core.blocks import map_rows, sum_by_label
+from jaxld._core.linalg import divide, dot, root, squared_norm
+from jaxld._core.stats import (
     chi_square_bound,
-    covariance,
     effective_count,
     gaussian_edge,
     population_spread,
@@ -90,19 +88,6 @@ def spectral_filter(
 
     start = Filtered(weight, centre, jnp.zeros(()), jnp.asarray(True), jnp.zeros((), int))
     return jax.lax.while_loop(lambda state: state.cutting & (state.rounds < MAX_ROUNDS), one_round, start)
-
-
-def is_plainly_round(
-    x: Float[Array, "rows span"], weight: Float[Array, " rows"], centre: Float[Array, " span"], dim: int
-) -> Bool[Array, ""]:
-    """A quick test, with no eigenvectors, that the filter would remove nothing without `sigma`."""
-    if x.shape[1] > DENSE:
-        return jnp.asarray(False)
-    shares = divide(weight, weight.sum())
-    shift, matrix = covariance(x, shares, centre)
-    limit = jnp.trace(matrix) / dim * gaussian_edge(dim, effective_count(weight)) ** 2
-    below_limit = jnp.isfinite(jnp.linalg.cholesky(limit * jnp.eye(len(matrix)) - matrix)[-1, -1])
-    return below_limit & _is_even(squares_from(x, centre + shift), shares, dim)
 
 
 def _is_even(squares: Float[Array, " rows"], shares: Float[Array, " rows"], dim: int) -> Bool[Array, ""]:

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from jaxld._linalg import divide, dot, root, squared_norm
-from jaxld._sample import choose
-from jaxld._stats import squares_from
+from jaxld._core.linalg import divide, dot, root, squared_norm
+from jaxld._core.sample import choose
+from jaxld._core.stats import squares_from
 
 PILOT = 512  # rows; a quarter of them fix a centre to within a tenth of its group's radius
 PROBES = 31  # all miss a group of a quarter of the rows once in 7,000 times

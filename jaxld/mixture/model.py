@@ -1,33 +1,22 @@
-"""A mixture of spherical Gaussians with junk."""
+"""Mixtures of Gaussians with junk."""
 
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from jaxld._new_rows import for_each_row, rows_like
-from jaxld._result import Result, Status, column_names, is_traced
-from jaxld._rows import flatten, refuse_tuple_of_rows
-from jaxld._spheres import score_rows
-from jaxld._stage import stage
-from jaxld.groups.pieces import gate
+from jaxld._core.new_rows import for_each_row, rows_like
+from jaxld._core.result import Result, Status, column_names, is_traced
+from jaxld._core.rows import flatten, refuse_tuple_of_rows
+from jaxld._core.shapes import PREFIX, Shapes, gate, score_rows
+from jaxld._core.stage import stage
 
 
-class SphericalMixture(Result):
-    """The result of `learn_mixture`, heaviest component first; or a mixture built from your own parameters.
-
-    Attributes:
-        means: the components' means, each shaped like one row.
-        sigmas: their standard deviations per coordinate.
-        weights: their shares of the rows that are not junk. They are scaled to sum to 1.
-        valid: false for padding, which repeats the first component with zero weight. By default, `weights > 0`.
-        thresholds: the distance past which a row is junk to each component. By default, five deviations of a
-            Gaussian's squared distance, or 1.5 times its mean if that is more.
-        outlier_fraction: the share of the data that no component explains.
-        columns: the labels of the data frame that was fitted, by which later frames are read.
-    """
+class _Model(Result):
+    """What both kinds of mixture share. A spherical one has no `shapes`."""
 
     means: PyTree[Float[Array, "components ..."]]
     sigmas: Float[Array, " components"]
@@ -36,6 +25,7 @@ class SphericalMixture(Result):
     thresholds: Float[Array, " components"]
     outlier_fraction: Float[Array, ""]
     code: Int[Array, ""]
+    shapes: Shapes | None = eqx.field(repr=False)
     columns: tuple[str, ...] = column_names()
 
     def __init__(
@@ -69,10 +59,12 @@ class SphericalMixture(Result):
                 raise ValueError("sigmas must be positive, and weights not negative and not all zero.")
         self.weights = weights / jnp.where(weights.any(), weights.sum(), 1)
         self.valid = weights > 0 if valid is None else jnp.asarray(valid, bool)
-        self.thresholds = gate(dim) ** 0.5 * self.sigmas if thresholds is None else for_each("thresholds", thresholds)
+        self.thresholds = (
+            jnp.sqrt(gate(dim)) * self.sigmas if thresholds is None else for_each("thresholds", thresholds)
+        )
         self.outlier_fraction = jnp.asarray(outlier_fraction, float)
         self.code = jnp.asarray(code, int)
-        self.columns = tuple(columns) or layout.columns
+        self.shapes, self.columns = None, tuple(columns) or layout.columns
 
     def predict(self, x: Any) -> Int[Array, " rows"]:
         """Each row's likeliest component among those whose threshold it is within; -1 for junk."""
@@ -90,41 +82,85 @@ class SphericalMixture(Result):
         """Rows drawn from the components, without junk."""
         return _sample(self, key, count)
 
+    def covariances(self) -> Float[Array, "components dim dim"]:
+        """The components' covariance matrices, over a row's leaves side by side."""
+        shapes = jnp.eye(flatten(self.means)[0].shape[1]) if self.shapes is None else self.shapes.matrices()
+        return self.sigmas[:, None, None] ** 2 * shapes
 
-def _score(model: SphericalMixture, x: Array) -> tuple[Float[Array, "k rows"], Bool[Array, "k rows"]]:
+
+class SphericalMixture(_Model):
+    """A mixture of spheres, heaviest first: `learn_mixture`'s with `covariance="spherical"`, or your own parameters.
+
+    Attributes:
+        means: the components' means, each shaped like one row.
+        sigmas: their standard deviations per coordinate.
+        weights: their shares of the rows that are not junk. They are scaled to sum to 1.
+        valid: false for padding, which repeats the first component with zero weight. By default, `weights > 0`.
+        thresholds: the distance past which a row is junk to each component. By default, five deviations of a
+            Gaussian's squared distance, or 1.5 times its mean if that is more.
+        outlier_fraction: the share of the data that no component explains.
+        columns: the labels of the data frame that was fitted, by which later frames are read.
+    """
+
+
+class Mixture(_Model):
+    """The result of `learn_mixture`: Gaussians of any shape, heaviest first.
+
+    It has every field and method of `SphericalMixture`. `sigmas` is the root mean square spread per coordinate, and
+    `thresholds` are Mahalanobis distances times `sigmas`. `shapes` holds the covariances in a compact form.
+    """
+
+    def __init__(
+        self,
+        means: Any,
+        sigmas: ArrayLike,
+        weights: ArrayLike | None = None,
+        *,
+        shapes: Shapes | None = None,
+        **fields: Any,
+    ) -> None:
+        saved = {name: fields.pop(name) for name in list(fields) if name.startswith(PREFIX)}
+        super().__init__(means, sigmas, weights, **fields)
+        self.shapes = Shapes.from_arrays(saved) if saved else shapes
+
+
+def _score(model: _Model, x: Array) -> tuple[Float[Array, "k rows"], Bool[Array, "k rows"]]:
     present = model.weights > 0
-    densities, within = score_rows(flatten(model.means)[0], model.sigmas, model.thresholds, x)
+    densities, within = score_rows(flatten(model.means)[0], model.sigmas, model.thresholds, model.shapes, x)
     log_weights = jnp.where(present, jnp.log(jnp.where(present, model.weights, 1)), -jnp.inf)
     return densities + log_weights[:, None], within
 
 
-def _usable_scores(model: SphericalMixture, x: Array) -> tuple[Float[Array, "k rows"], Bool[Array, " rows"]]:
+def _usable_scores(model: _Model, x: Array) -> tuple[Float[Array, "k rows"], Bool[Array, " rows"]]:
     """With zeros for rows that have no finite score, so that derivatives stay finite."""
     scores = _score(model, x)[0]
     usable = jnp.isfinite(scores).any(0)
     return jnp.where(usable, scores, 0), usable
 
 
-def _predict(model: SphericalMixture, x: Array) -> Array:
+def _predict(model: _Model, x: Array) -> Array:
     scores, within = _score(model, x)
     scores = jnp.where(within, scores, -jnp.inf)
     return jnp.argmax(jnp.pad(scores, ((1, 0), (0, 0)), constant_values=-jnp.inf), axis=0) - 1
 
 
-def _responsibilities(model: SphericalMixture, x: Array) -> Array:
+def _responsibilities(model: _Model, x: Array) -> Array:
     scores, usable = _usable_scores(model, x)
     return jnp.where(usable, jax.nn.softmax(scores, axis=0) if len(scores) else scores, 0).T
 
 
-def _log_prob(model: SphericalMixture, x: Array) -> Array:
+def _log_prob(model: _Model, x: Array) -> Array:
+    if model.shapes is not None:
+        model = eqx.tree_at(lambda model: model.shapes, model, model.shapes.as_densities())
     scores, usable = _usable_scores(model, x)
     return jnp.where(usable, jax.nn.logsumexp(scores, axis=0), -jnp.inf)
 
 
 @stage("count")
-def _sample(model: SphericalMixture, key: PRNGKeyArray, count: int) -> PyTree:
+def _sample(model: _Model, key: PRNGKeyArray, count: int) -> PyTree:
     means, layout = flatten(model.means)
     label_key, noise_key = jax.random.split(key)
     label = jax.random.choice(label_key, len(model.weights), (count,), p=model.weights)
     noise = jax.random.normal(noise_key, (count, means.shape[1]))
+    noise = noise if model.shapes is None else model.shapes.colour(noise, label)
     return layout.restore(means[label] + model.sigmas[label, None] * noise)

@@ -5,11 +5,11 @@ from typing import Any
 import jax
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from jaxld import _arguments
-from jaxld._rows import read_rows
-from jaxld._sample import sample_size, take_sample
-from jaxld._sharding import with_automatic_axes
-from jaxld.groups.subspace import Subspace, find_subspace
+from jaxld._core import arguments
+from jaxld._core.rows import read_rows
+from jaxld._core.sample import sample_size, take_sample
+from jaxld._core.sharding import with_automatic_axes
+from jaxld.mixture.subspace import Subspace, find_subspace
 
 
 @with_automatic_axes
@@ -26,7 +26,7 @@ def reduce_dimension(
             mean is close in its own sigma.
         sample_weight: relative weights of the rows; zero means absent.
     """
-    share, sigma = _arguments.check_share("min_weight", min_weight), _arguments.check_sigma(sigma)
+    share, sigma = arguments.check_share("min_weight", min_weight), arguments.check_sigma(sigma)
     rows = read_rows(x, sample_weight, share)
     sample_key, key = jax.random.split(key)
     sample = take_sample(rows, share, sigma, sample_size(rows, share), sample_key, padded=True)

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxld._blocks import sum_by_label
-from jaxld._linalg import divide, dot, root, squared_norm
+from jaxld._core.blocks import sum_by_label
+from jaxld._core.linalg import divide, dot, root, squared_norm
 from jaxld.multifilter.subset import Cut, Stage, Subset, Verdict, junk_odds
 from jaxld.multifilter.tails import LEVELS
 

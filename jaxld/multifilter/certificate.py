@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxld._linalg import dot
+from jaxld._core.linalg import dot
 from jaxld.multifilter.spectral import Spectrum
 from jaxld.multifilter.subset import Subset
 from jaxld.polynomials import hermite, to_tensor

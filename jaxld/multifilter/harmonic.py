@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from jaxld._blocks import map_rows
+from jaxld._core.blocks import map_rows
 from jaxld.multifilter.basic import basic_multifilter
 from jaxld.multifilter.certificate import stretch
 from jaxld.multifilter.multilinear import multilinear_multifilter

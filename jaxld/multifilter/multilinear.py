@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxld._linalg import dot, normalise
+from jaxld._core.linalg import dot, normalise
 from jaxld.multifilter.basic import linear_multifilter
 from jaxld.multifilter.quadratic import degree2_homogeneous
 from jaxld.multifilter.subset import Cut, Stage, Subset

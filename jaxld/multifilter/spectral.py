@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxld._blocks import sum_rows
-from jaxld._linalg import LANCZOS_STEPS, dot, lanczos, squared_norm, top_eigenpairs
-from jaxld._stats import covariance
+from jaxld._core.blocks import sum_rows
+from jaxld._core.linalg import LANCZOS_STEPS, dot, lanczos, squared_norm, top_eigenpairs
+from jaxld._core.stats import covariance
 from jaxld.multifilter.subset import Subset
 from jaxld.polynomials import basis_size, harmonic, hermite_features, to_tensor
 

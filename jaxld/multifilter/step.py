@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt8
 
-from jaxld._linalg import dot, normalise, squared_norm
-from jaxld._sharding import replicate
-from jaxld._stage import stage
+from jaxld._core.linalg import dot, normalise, squared_norm
+from jaxld._core.sharding import replicate
+from jaxld._core.stage import stage
 from jaxld.multifilter.basic import LOW_ODDS, ball_multifilter, linear_multifilter
 from jaxld.multifilter.certificate import certificate
 from jaxld.multifilter.harmonic import harmonic_multifilter

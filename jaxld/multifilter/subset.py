@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from jaxld._linalg import divide
-from jaxld._sample import choose
-from jaxld._stats import average
+from jaxld._core.linalg import divide
+from jaxld._core.sample import choose
+from jaxld._core.stats import average
 from jaxld.multifilter.tails import Tails
 
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.scipy.stats import norm
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxld._stats import chi_square_bound
+from jaxld._core.stats import chi_square_bound
 
 LEVELS = (0.5, 0.35, 0.25, 0.15, 0.1, 0.05, 0.025, 0.01, 0.003, 0.0)
 EVENTS = 5  # subsample, probes, subset means, norms and Lanczos share the failure probability equally

@@ -8,7 +8,7 @@ import math
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxld._linalg import dot
+from jaxld._core.linalg import dot
 from jaxld.polynomials.tensors import to_coefficients, to_tensor
 
 

@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxld._linalg import dot
+from jaxld._core.linalg import dot
 
 
 def harmonic_moments(

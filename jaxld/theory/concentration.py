@@ -2,7 +2,7 @@
 
 import math
 
-from jaxld._arguments import check_alpha, check_positive
+from jaxld._core.arguments import check_alpha, check_positive
 
 
 def subgaussian_u(alpha: float, sigma: float = 1.0) -> float:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jaxld._arguments import check_alpha, check_positive
-from jaxld._linalg import LANCZOS_STEPS
+from jaxld._core.arguments import check_alpha, check_positive
+from jaxld._core.linalg import LANCZOS_STEPS
 from jaxld.multifilter import Tails
 from jaxld.multifilter.certificate import displacement
 from jaxld.multifilter.spectral import highest_degree, is_dense

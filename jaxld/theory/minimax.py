@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from jaxld._arguments import check_alpha, check_positive
+from jaxld._core.arguments import check_alpha, check_positive
 
 MAX_GRID_POINTS = 10**6
 Points = Float[np.ndarray, "points dim"]

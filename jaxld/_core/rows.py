@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from jaxld._result import is_traced
+from jaxld._core.result import is_traced
 
 
 class Layout(eqx.Module):

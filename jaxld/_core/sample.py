@@ -2,21 +2,23 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from jaxld._linalg import dot
-from jaxld._result import Status
-from jaxld._rows import Rows
-from jaxld._sharding import replicate
-from jaxld._stage import bucket, stage
-from jaxld._stats import quantile
+from jaxld._core.linalg import dot
+from jaxld._core.result import Status
+from jaxld._core.rows import Rows
+from jaxld._core.sharding import replicate
+from jaxld._core.stage import bucket, stage
+from jaxld._core.stats import quantile
 
 HUGE = 1e12  # units; sums of squares stay far inside float32's range
 LARGE = 1e9  # units; a Gaussian with some of its rows below this has none above HUGE
+MANY_COLUMNS = 256
 NEARLY_ALL = 0.98  # of a group's weight
 
 
@@ -52,6 +54,11 @@ class Frame(eqx.Module):
     def lift(self, x: Array) -> Array:
         return x if self.basis is None else dot(x, self.basis.T)
 
+    def lift_shapes(self, shapes: Any) -> Any:
+        if self.basis is None:
+            return shapes
+        return dataclasses.replace(shapes, units=jnp.ones(self.dim), basis=self.lift(shapes.basis))
+
 
 class Sample(eqx.Module):
     """Rows in working coordinates. Each weight estimates a share of the caller's total weight."""
@@ -70,6 +77,11 @@ def sample_size(rows: Rows, share: float) -> int:
     count, dim = rows.x.shape
     wanted = math.ceil(max(min(max(2000, 16 * dim) / share, 2**18), max(200, 4 * dim) / share))
     return count if count <= 1.5 * wanted else bucket(wanted, 4)
+
+
+def span_of(dim: int, size: int) -> int:
+    """The sample's columns. The rows' span stands in for very many, at the price of knowing no column's unit."""
+    return size if dim > max(size, MANY_COLUMNS) else dim
 
 
 def draw(
@@ -117,7 +129,9 @@ def take_sample(
         x = replicate(frame.clean(rows.x[index], None)[0], rows.x)
     else:
         (x, weight), index, step = frame.clean(rows.x, given), jnp.arange(size), jnp.zeros(())
-    if frame.dim > size:  # QR errs relative to each row's own length, so huge rows do not blur the others
+    if (
+        span_of(frame.dim, size) < frame.dim
+    ):  # QR errs relative to each row's own length, so huge rows do not blur the others
         frame = dataclasses.replace(frame, basis=jnp.linalg.qr(x.T)[0])
     extra = max(bucket(size, 1 if size <= 4096 else 4), 256) - size if padded else 0
     x = jnp.pad(frame.project(x), ((0, extra), (0, 0)))

@@ -1,13 +1,14 @@
 """Weighted statistics without sorting, for all rows or for each label."""
 
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from jaxld._blocks import map_rows, sum_by_label, sum_rows
-from jaxld._linalg import divide, dot, normalise, root, squared_norm, top_eigenpairs
+from jaxld._core.blocks import map_rows, sum_by_label, sum_rows
+from jaxld._core.linalg import divide, dot, normalise, root, squared_norm, top_eigenpairs
 
 DENSE = 256  # up to this dimension a covariance is cheaper to form than to apply
 
@@ -149,3 +150,8 @@ def population_spread(top: Array, bulk: Array, ratio: Array) -> Array:
 def chi_square_bound(dim: ArrayLike, surprise: ArrayLike) -> Array:
     """A chi-square variable exceeds this with probability at most exp(-surprise) (Laurent and Massart)."""
     return jnp.add(dim + 2 * jnp.sqrt(jnp.multiply(dim, surprise)), 2 * surprise)
+
+
+def log_gamma(a: Array) -> Array:
+    """Stirling's series, within 0.02 from a half up. It compiles far faster than `gammaln`."""
+    return (a - 0.5) * jnp.log(a) - a + math.log(2 * math.pi) / 2 + 1 / (12 * a)

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from jaxld._result import is_traced
-from jaxld._rows import join, split
-from jaxld._stage import bucket, stage
+from jaxld._core.result import is_traced
+from jaxld._core.rows import join, split
+from jaxld._core.stage import bucket, stage
 
 SMALL = 2**22  # entries; up to here a trip through the host costs far less than a compilation
 FEWEST = 16  # rows in a padded batch

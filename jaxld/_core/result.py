@@ -74,15 +74,18 @@ class Result(eqx.Module):
 
     def to_dict(self) -> dict[str, Any]:
         """The array fields by name: what `numpy.savez` takes, and what the constructor takes back."""
-        arrays = {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.repr}
+        arrays = self._shown() | (shapes.to_arrays() if (shapes := getattr(self, "shapes", None)) else {})
         return arrays | ({"columns": np.array(names)} if (names := getattr(self, "columns", ())) else {})
+
+    def _shown(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.repr}
 
     def __repr__(self) -> str:
         def show(leaf: Any) -> Any:
             return jax.typeof(leaf) if is_traced(leaf) else np.asarray(leaf)
 
         status = self.status
-        fields = {"status": status.name if isinstance(status, Status) else status} | jax.tree.map(show, self.to_dict())
+        fields = {"status": status.name if isinstance(status, Status) else status} | jax.tree.map(show, self._shown())
         with np.printoptions(precision=3, threshold=24, edgeitems=3):
             lines = [f"{name}={value}".replace("\n", "\n" + " " * (len(name) + 3)) for name, value in fields.items()]
         return f"{type(self).__name__}(\n" + "".join(f"  {line}\n" for line in lines if line[:5] != "code=") + ")"
@@ -123,8 +126,10 @@ def with_length(result: Any, size: int | None) -> Any:
 @jax.jit(static_argnames="length")
 def _resize(result: Any, length: int) -> Any:
     def resize(path: Any, leaf: Array) -> Array:
-        if not leaf.ndim or length <= len(leaf):
-            return leaf[:length] if leaf.ndim else leaf
+        if not leaf.ndim or (path[0].name == "shapes" and path[1].name in ("units", "basis")):
+            return leaf
+        if length <= len(leaf):
+            return leaf[:length]
         padding = jnp.zeros_like(leaf[:1]) if path[0].name in ("valid", "support", "weights") else leaf[:1]
         return jnp.concatenate([leaf, jnp.repeat(padding, length - len(leaf), axis=0)])
 

@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 from jaxtyping import Array
 
-from jaxld._result import is_traced
+from jaxld._core.result import is_traced
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

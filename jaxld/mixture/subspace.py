@@ -8,18 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxld._blocks import map_rows
-from jaxld._linalg import Anchored, divide, dot, normalise, root, squared_distances, squared_norm
-from jaxld._new_rows import for_each_row, rows_like
-from jaxld._rows import Layout
-from jaxld._sample import Sample, choose, draw
-from jaxld._stage import stage
-from jaxld._stats import moments, principal_axes, quantile
-from jaxld.groups.em import Shape, assign
-from jaxld.groups.field import Field
-from jaxld.groups.pieces import Pieces
-from jaxld.groups.search import search
-from jaxld.scales import neighbour_distances
+from jaxld._core.linalg import Anchored, divide, dot, normalise, root, squared_distances, squared_norm
+from jaxld._core.new_rows import for_each_row, rows_like
+from jaxld._core.rows import Layout
+from jaxld._core.sample import Sample, choose, draw
+from jaxld._core.stage import stage
+from jaxld._core.stats import moments, principal_axes, quantile
+from jaxld.decode.scales import neighbour_distances
 
 CLASSES = 8
 
@@ -90,31 +85,3 @@ def find_subspace(sample: Sample, share: float, key: PRNGKeyArray) -> Subspace:
     towards = jnp.where(mass[:, None] > 0, normalise(centres - origin), 0)
     towards = jnp.roll(towards, -jnp.argmax(mass > 0), axis=0)[1:]
     return Subspace(origin, jnp.linalg.qr(jnp.concatenate([axes, towards]).T)[0].T)
-
-
-def search_rank(share: float, dim: int) -> int:
-    """The dimension in which to search first: a subspace's, where the noise of all the columns would hide groups."""
-    rank = subspace_rank(share, dim)
-    return rank if dim > 256 and 4 * rank <= dim else dim
-
-
-def search_in_subspace(sample: Sample, field: Field, share: float, key: PRNGKeyArray) -> tuple[Pieces, Subspace]:
-    """Pieces of `field` that were found in the subspace."""
-    subspace_key, field_key, key = jax.random.split(key, 3)
-    subspace = find_subspace(sample, share, subspace_key)
-    reduced = Field.of(_project(subspace, sample.x), sample.weight, share, field_key, field.slots)
-    pieces = search(reduced, Pieces.empty(field.slots, len(subspace.basis)), key)
-    return _lift(reduced, pieces, field.x), subspace
-
-
-@stage()
-def _project(subspace: Subspace, x: Float[Array, "rows dim"]) -> Float[Array, "rows rank"]:
-    return map_rows(lambda x: _coordinates(subspace, x).T, x).T
-
-
-@stage()
-def _lift(reduced: Field, pieces: Pieces, x: Float[Array, "rows dim"]) -> Pieces:
-    """Pieces in the full space, on the rows that they explain in the reduced one."""
-    index, weight = reduced.wide_batch
-    label = assign(pieces, reduced.x[index], Shape.usual(pieces.dim)).slot
-    return Pieces.of(*moments(x[index], weight, label, pieces.slots)).packed()

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxld._linalg import Anchored, squared_distances, squared_norm
-from jaxld._sample import choose
-from jaxld._stats import quantile, widest_spread
+from jaxld._core.linalg import Anchored, squared_distances, squared_norm
+from jaxld._core.sample import choose
+from jaxld._core.stats import quantile, widest_spread
 
 GUESSES = 12
 NEIGHBOURHOODS = 4

@@ -1,0 +1,1 @@
+"""What every estimator needs: reading input, the working sample, results, row blocks and products."""

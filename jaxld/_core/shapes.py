@@ -1,0 +1,136 @@
+"""The shapes of fitted Gaussians, and scoring new rows against them."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from jaxld._core.linalg import dot, root, squared_norm
+from jaxld._core.sample import HUGE
+
+PREFIX = "shape_"  # of the fields' names in a saved result
+ROUNDING = 0.01  # of a squared distance: what may seem to lie across a basis that spans the rows
+
+
+class Shapes(eqx.Module):
+    """Covariances with a mean variance of 1. With each column in its `units`, they are full along `basis` and round across.
+
+    Attributes:
+        units: one for each column.
+        basis: rows that are orthonormal, or zero.
+        axes: each one's principal axes in the basis, as rows as long as its standard deviations.
+        residuals: each one's variance across the basis.
+        residual_dim, residual_weight: when rows are labelled, the residual counts as so many dimensions, and its
+            squared length is multiplied by so much. Measured columns are far from independent.
+    """
+
+    units: Float[Array, " dim"]
+    basis: Float[Array, "rank dim"]
+    axes: Float[Array, "k rank rank"]
+    residuals: Float[Array, " k"]
+    residual_dim: Float[Array, ""]
+    residual_weight: Float[Array, ""]
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Any]) -> "Shapes":
+        return cls(**{name.removeprefix(PREFIX): jnp.asarray(value, float) for name, value in arrays.items()})
+
+    def to_arrays(self) -> dict[str, Array]:
+        return {PREFIX + field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    @property
+    def rank(self) -> Float[Array, ""]:
+        return jnp.round(squared_norm(self.basis).sum())
+
+    def take(self, index: Any) -> "Shapes":
+        return dataclasses.replace(self, axes=self.axes[index], residuals=self.residuals[index])
+
+    def with_rank(self, rank: int) -> "Shapes":
+        """The same round shapes, with a basis of zeros."""
+        axes = jnp.broadcast_to(jnp.eye(rank), (len(self.residuals), rank, rank))
+        return dataclasses.replace(self, basis=jnp.zeros((rank, len(self.units))), axes=axes)
+
+    def with_spheres(self, count: int) -> "Shapes":
+        """Followed by `count` that are round in these units."""
+        variance, rank = 1 / jnp.mean(self.units**2), len(self.basis)
+        axes = jnp.concatenate([self.axes, jnp.broadcast_to(jnp.sqrt(variance) * jnp.eye(rank), (count, rank, rank))])
+        return dataclasses.replace(self, axes=axes, residuals=jnp.append(self.residuals, jnp.full(count, variance)))
+
+    def normalised(self, dim: int) -> tuple["Shapes", Float[Array, " k"]]:
+        """Scaled to a mean variance of 1 over `dim` columns, of which those that it lacks are round; and by what."""
+        scaled = self.basis * self.units
+        gram = dot(scaled, scaled.T)
+        across = jnp.maximum(squared_norm(self.units) - jnp.trace(gram), 0) + (dim - len(self.units))
+        sigmas = root((jnp.sum(dot(self.axes, gram) * self.axes, axis=(1, 2)) + self.residuals * across) / dim)
+        return dataclasses.replace(
+            self, axes=self.axes / sigmas[:, None, None], residuals=self.residuals / sigmas**2
+        ), sigmas
+
+    def as_densities(self) -> "Shapes":
+        """With the residual counted in full, as a Gaussian's density does."""
+        across = jnp.where(self.residual_dim > 0, len(self.units) - self.rank, 0)
+        return dataclasses.replace(self, residual_dim=across, residual_weight=jnp.ones(()))
+
+    def log_volumes(self, sigmas: Float[Array, " k"]) -> Float[Array, " k"]:
+        """Minus the log densities at the centres."""
+        logs = jnp.log(squared_norm(self.axes))  # axes that the basis lacks are the shortest
+        along = logs.sum(1) - (len(self.basis) - self.rank) * logs.min(1, initial=100)
+        sizes = (self.rank + self.residual_dim) * (jnp.log(sigmas) + jnp.log(2 * jnp.pi) / 2)
+        return (along + self.residual_dim * jnp.log(self.residuals)) / 2 + sizes + jnp.log(self.units).sum()
+
+    def distances(
+        self, squares: Float[Array, "*k rows"], along: Float[Array, "*k rows rank"]
+    ) -> Float[Array, "*k rows"]:
+        """Squared Mahalanobis distances, from offsets in `units`: their squared lengths, and their coordinates."""
+        across = jnp.maximum(squares * jnp.where(self.residual_dim > 0, 1, 1 - ROUNDING) - squared_norm(along), 0)
+        whitened = dot(along, (self.axes / squared_norm(self.axes)[..., None]).mT)
+        return squared_norm(whitened) + across * (self.residual_weight / self.residuals)[..., None]
+
+    def colour(self, noise: Float[Array, "rows dim"], label: Int[Array, " rows"]) -> Float[Array, "rows dim"]:
+        """Standard normal rows, each given the shape `label`."""
+        along, deviations = dot(noise, self.basis.T), jnp.sqrt(self.residuals)[label, None]
+        stretched = dot(along[:, None], self.axes[label])[:, 0] - deviations * along
+        return (deviations * noise + dot(stretched, self.basis)) * self.units
+
+    def matrices(self, view: Float[ArrayLike, "size dim"] | None = None) -> Float[Array, "k size size"]:
+        """The covariances, or those of the rows' products with `view`."""
+        scaled = jnp.diag(self.units) if view is None else jnp.multiply(view, self.units)
+        seen = dot(self.basis, scaled.T)
+        axes, across = dot(self.axes, seen), dot(scaled, scaled.T) - dot(seen.T, seen)
+        return dot(axes.mT, axes) + self.residuals[:, None, None] * across
+
+
+def gate(dim: ArrayLike, deviations: float = 5) -> Array:
+    """The squared distance, in variances, that holds a Gaussian's rows: so many deviations, and at least 1.5 means."""
+    skew = jnp.divide(2, jnp.multiply(9, dim))  # Wilson and Hilferty
+    return jnp.multiply(dim, jnp.maximum((1 - skew + deviations * jnp.sqrt(skew)) ** 3, 1.5))
+
+
+def score_rows(
+    means: Float[Array, "k dim"],
+    sigmas: Float[Array, " k"],
+    thresholds: Float[Array, " k"],
+    shapes: Shapes | None,
+    x: Float[Array, "rows dim"],
+) -> tuple[Float[Array, "k rows"], Bool[Array, "k rows"]]:
+    """Log densities, minus infinity for an unusable row, and whether each row is within each threshold."""
+    finite = jnp.all(jnp.isfinite(x), axis=1)
+    x, dim = jnp.where(finite[:, None], x, 0), x.shape[1]
+
+    def for_one(k: Array) -> Array:
+        # Direct differences keep their precision at any offset. The clip keeps squares and derivatives finite.
+        limit = jax.lax.stop_gradient(HUGE * sigmas[k])
+        y = jnp.clip(x - means[k], -limit, limit) / sigmas[k]
+        if shapes is None:
+            return squared_norm(y)
+        y = jnp.clip(y / shapes.units, -HUGE, HUGE)
+        return shapes.take(k).distances(squared_norm(y), dot(y, shapes.basis.T))
+
+    squares = jax.lax.map(jax.checkpoint(for_one), jnp.arange(len(means))) if len(means) else jnp.zeros((0, len(x)))
+    volumes = dim * (jnp.log(sigmas) + jnp.log(2 * jnp.pi) / 2) if shapes is None else shapes.log_volumes(sigmas)
+    within = finite & (squares <= (thresholds / sigmas)[:, None] ** 2)
+    return jnp.where(finite, -squares / 2 - volumes[:, None], -jnp.inf), within

@@ -1,0 +1,65 @@
+"""From the search's groups to would-be candidates, and to guesses of sigma. The tree's radii do not depend on them."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from jaxld._core.linalg import root
+from jaxld._core.sample import Sample
+from jaxld._core.shapes import gate
+from jaxld._core.stage import stage
+from jaxld._core.stats import widest_spread
+from jaxld.decode.reduction import Entries
+from jaxld.decode.scales import guess_sigmas, neighbourhood_spreads
+from jaxld.fit import HEAVY, Groups
+
+TIGHT = 1.3  # times sigma; a measured class spreads a little more than its nominal bound
+FULL = 0.9  # of alpha; above the tightest scale chance unions of junk abound, so a group must show nearly all of it
+
+
+@stage()
+def propose(
+    sample: Sample, groups: Groups, alpha: ArrayLike, trusted: bool, key: PRNGKeyArray
+) -> tuple[Entries, Float[Array, " guesses"], Float[Array, " rows"]]:
+    """An entry for each group, then for each union of groups; the sigmas to try; and the weight that none explains.
+
+    This holds ListReduction's support test: an entry is valid only if it is heavy enough, and tight enough.
+    """
+    keys, dim, classes, slots = jax.random.split(key), sample.frame.dim, groups.classes, len(groups.classes.mass)
+    parent = jnp.where(classes.parent < slots, classes.parent, jnp.arange(slots))
+    unions = groups.averages.pooled(parent)
+    unions = unions._replace(mass=jnp.where(unions.mass > 1.1 * groups.averages.mass, unions.mass, 0))
+    means, variances, mass = jax.tree.map(lambda *halves: jnp.concatenate(halves), groups.averages, unions)
+
+    x, weight, label = sample.x[groups.index], groups.weight, jnp.minimum(classes.label[: len(groups.index)], slots)
+    weight = weight[: len(x)]
+    labels = jnp.stack([label, jnp.append(parent, slots)[label]])
+    seen = jax.lax.map(lambda label: widest_spread(x, weight, label, slots, dim, keys[0]), labels)
+    spreads = jnp.maximum(seen.likely.ravel(), root(jax.lax.stop_gradient(variances)))
+    steered = (jnp.arange(2 * slots) == 0) & trusted & (mass > 0)
+    valid = (mass >= HEAVY * alpha) | steered
+    if sample.sigma is not None:  # few rows in many columns cannot show that a group is tight, only that it is not
+        valid &= (spreads <= TIGHT * sample.sigma) | (seen.least.ravel() <= sample.sigma)
+        guesses, sigmas = sample.sigma[None], jnp.broadcast_to(sample.sigma, mass.shape)
+    else:
+        spreads = jnp.maximum(spreads, 1e-12)
+        unexplained = jnp.append(jnp.maximum(mass[:slots], mass[slots:][parent]), 0)[label] < FULL * alpha
+        suspected = neighbourhood_spreads(x, weight, unexplained, jnp.asarray(alpha), dim, keys[1])
+        guesses = guess_sigmas(jnp.where(valid, spreads, jnp.inf), jnp.maximum(suspected, 1e-12))
+        rung = jnp.minimum(jnp.sum(guesses < spreads[:, None], axis=1), jnp.isfinite(guesses).sum() - 1)
+        valid, sigmas = valid & ((rung == 0) | (mass >= FULL * alpha)), guesses[rung]
+
+    valid |= steered
+    thresholds = jnp.append(classes.thresholds, root(gate(dim) * jax.lax.stop_gradient(unions.variances)))
+    entries = Entries(
+        means,
+        sigmas,
+        mass,
+        valid,
+        root(variances),
+        thresholds,
+        jnp.append(jnp.arange(slots), jnp.full(slots, -1)),
+        steered,
+    )
+    explained = jnp.append(valid[:slots] | valid[slots:][parent], False)[label]
+    return entries, guesses, jnp.zeros(len(sample.x)).at[groups.index].add(jnp.where(explained, 0, weight))

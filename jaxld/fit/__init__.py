@@ -1,0 +1,10 @@
+"""The search: a mixture of cells beside a background, joined into groups (docs/mixtures.md).
+
+Nothing here is proved, and nothing needs to be. The search proposes means, and the radii hold for any list.
+"""
+
+from jaxld.fit.batch import batch_size
+from jaxld.fit.cells import FEWEST, HEAVY, SLACK
+from jaxld.fit.search import Groups, search
+
+__all__ = ["FEWEST", "HEAVY", "SLACK", "Groups", "batch_size", "search"]

@@ -1,0 +1,114 @@
+"""The rows that the search sees: a batch of bounded size, with its ties spread out and its evidence counted in rows."""
+
+import dataclasses
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+from jaxld._core.linalg import divide, dot
+from jaxld._core.sample import Sample, draw
+from jaxld._core.sharding import replicate
+from jaxld._core.stage import bucket, stage
+from jaxld._core.stats import quantile
+
+USUAL_ROWS = 4096, 16384
+ROWS_PER_GROUP = 64  # of the least weight: its mass is then known to an eighth
+PILOT = 512  # rows whose columns are sorted
+GOLDEN = (5**0.5 - 1) / 2  # its multiples spread most evenly round a circle
+SINGLE = 0.1  # of a column's pilot rows; as many of the other rows have values that it lacks (Good and Turing)
+TIED = 0.01  # of a column's pilot rows; fewer ties can be chance
+
+
+class Batch(eqx.Module):
+    x: Float[Array, "rows dim"]  # less `constant`
+    index: Int[Array, " rows"]  # in the sample, which lacks the hints that come last
+    weight: Float[Array, " rows"]  # shares of the caller's total
+    evidence: Float[Array, " rows"]  # at most 1: a heavy row is no better evidence of a group than a usual one
+    copies: Float[Array, ""]  # how often a row is repeated
+    constant: Float[Array, " dim"]  # the value of each column that never varies; zero in the others
+    varies: Bool[Array, " dim"]
+    median: Float[Array, " dim"]
+    local_scale: Float[Array, " dim"]  # each column's width at its densest, which gaps between groups do not stretch
+    share: Float[Array, ""]  # the least weight of a group that must be found
+    widest: Float[Array, ""]  # the most that a group may spread in any direction
+
+    @property
+    def dim(self) -> Float[Array, ""]:
+        return jnp.maximum(self.varies.sum(dtype=self.x.dtype), 1)
+
+
+def batch_size(rows: int, share: float) -> int:
+    """All of the rows, if that is nearly as many as the search needs.
+
+    More rows give a more accurate mean, which lighter clumps of junk can spoil, so the batch grows with them a little.
+    """
+    wanted = bucket(max(min(max(rows / 8, USUAL_ROWS[0]), USUAL_ROWS[1]), ROWS_PER_GROUP / share), 4)
+    return rows if rows <= 1.5 * wanted else wanted
+
+
+@stage("size")
+def take_batch(
+    sample: Sample,
+    share: ArrayLike,
+    hints: Float[Array, "hints dim"] | None,
+    counted: bool,
+    size: int,
+    key: PRNGKeyArray,
+) -> tuple[Batch, Float[Array, "pilot dim"], Bool[Array, ""]]:
+    """The batch, a pilot of its rows with each column sorted, and whether that has ties.
+
+    The finite `hints` follow the sample's rows. They have no weight, and are evidence only if `counted`.
+    """
+    index, weight, _ = draw(sample.weight, size, key)
+    x, index, weight = replicate((sample.x[index], index, weight), sample.x)
+    evidence = jnp.minimum(divide(weight, quantile(weight, weight, weight.sum() / 4)), 1)
+    hints = x[:0] if hints is None else hints
+    finite = jnp.isfinite(hints).all(1)
+    x, weight = jnp.concatenate([x, hints]), jnp.pad(weight, (0, len(hints)))
+    evidence = jnp.concatenate([evidence, jnp.where(finite & counted, 1, 0)])
+    present, first = jnp.concatenate([weight[:size] > 0, finite]), x[jnp.argmax(weight)]
+    x = jnp.where(present[:, None], x, first)
+    varies = jnp.any((x != first) & (evidence[:, None] > 0), axis=0)
+    x = jnp.where(varies, x, 0)
+
+    # Rows a golden section apart cover the batch evenly, whatever its order and whichever rows are absent.
+    rank, chosen = jax.lax.top_k(evidence * (1 + jnp.arange(len(x)) * GOLDEN % 1), min(PILOT, len(x)))
+    pilot, count = jnp.sort(jnp.where(rank[:, None] > 0, x[chosen], jnp.inf), axis=0, stable=False), jnp.sum(rank > 0)
+    windows = jnp.roll(pilot, -jnp.maximum(count // 8, 1), axis=0) - pilot
+    local_scale = jnp.where(windows > 0, windows, jnp.inf).min(0)
+    tied = jnp.sum((pilot[1:] == pilot[:-1]) & (pilot[1:] < jnp.inf) & varies, axis=0).max() > TIED * count
+    widest = jnp.asarray(jnp.inf) if sample.sigma is None else sample.sigma
+    columns = jnp.where(varies, 0, first), varies, jnp.where(count > 0, pilot[count // 2], 0), local_scale
+    batch = Batch(x, index, weight, evidence, jnp.ones(()), *columns, jnp.asarray(share, float), widest)
+    return batch, pilot, tied & (sample.frame.basis is None)
+
+
+@stage()
+def dequantise(batch: Batch, pilot: Float[Array, "pilot dim"], key: PRNGKeyArray) -> Batch:
+    """Spread each tied value over the wider gap to its neighbours, so that a point of a lattice is not a group."""
+
+    def gaps(column: Array, values: Array) -> Array:
+        rises = jnp.pad(jnp.nan_to_num(jnp.diff(values), nan=0, posinf=0), 1)
+        first, end = (jnp.searchsorted(values, values, side) for side in ("left", "right"))
+        widths = jnp.where(end - first > 1, jnp.maximum(rises[first], rises[end]), 0)
+        place, seen = jnp.searchsorted(values, column), values < jnp.inf
+        # Where nearly all values are tied, the column is a lattice, and so are the tails that the pilot hardly saw.
+        lattice = jnp.sum(seen & (widths == 0)) < SINGLE * seen.sum()
+        step = jnp.where(lattice, jnp.min(widths, where=widths > 0, initial=jnp.inf), 0)
+        return jnp.maximum(jnp.where(values[place] == column, widths[place], 0), step)
+
+    width = jnp.minimum(jax.vmap(gaps, 1, 1)(batch.x, pilot), batch.widest)
+    x = batch.x + width * jax.random.uniform(key, width.shape, minval=-0.5, maxval=0.5)
+
+    # Equal rows are copies, and not chance, if each column's ties are about as many as the rows' own.
+    present = batch.evidence > 0
+    hashes = jnp.sort(jnp.where(present, dot(batch.x, jnp.sin(jnp.arange(1.0, x.shape[1] + 1) ** 2)), jnp.inf))
+    rows, seen = present.sum(dtype=x.dtype), jnp.sum(pilot[:, 0] < jnp.inf, dtype=x.dtype)
+    distinct = 1 + jnp.sum((hashes[1:] > hashes[:-1]) & (hashes[1:] < jnp.inf), dtype=x.dtype)
+    values = 1 + jnp.sum((pilot[1:] > pilot[:-1]) & (pilot[1:] < jnp.inf), axis=0, dtype=x.dtype).max()
+    expected = distinct * (1 - (1 - seen / rows) ** (rows / distinct))
+    copies = jnp.where((values > expected / 2) & (batch.dim > 2), rows / distinct, 1)
+    local_scale = jnp.maximum(jnp.where(batch.local_scale < jnp.inf, batch.local_scale, 0), width.mean(0) / 4)
+    return dataclasses.replace(batch, x=x, evidence=batch.evidence / copies, copies=copies, local_scale=local_scale)

@@ -1,1 +1,0 @@
-"""Heuristic search for groups of rows. It proposes and polishes; the multifilter tree certifies."""
