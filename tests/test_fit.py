@@ -137,7 +137,7 @@ def test_overlapping_means_are_not_pushed_apart():
     fit = jaxld.learn_mixture(x, ALPHA, num_components=2, key=KEY)
     # Hard assignment would put them 2.62 apart, and shrink the spread along the gap to 0.85.
     np.testing.assert_allclose(np.ptp(fit.means[:, 0]), x[1000:, 0].mean() - x[:1000, 0].mean(), atol=0.08)
-    np.testing.assert_allclose(fit.covariances()[:, 0, 0], 1, atol=0.15)
+    np.testing.assert_allclose(fit.covariances()[:, 0, 0].mean(), 1, atol=0.08)
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -8,13 +8,14 @@ from jaxtyping import Array, Bool, Int
 
 from jaxld._core.linalg import divide, dot, normalise, squared_norm
 from jaxld._core.stage import stage
-from jaxld.fit.background import BOXED, box_height
+from jaxld.fit.background import fitted_to
 from jaxld.fit.batch import Batch
 from jaxld.fit.cells import HEAVY, SLACK
 from jaxld.fit.em import Fit
 from jaxld.fit.space import Space
 
 RUN = 256  # rows among which all pairs are compared
+ABOUT = 0.1  # nats for each row; a Gaussian beats the best uniform by 0.18 in each dimension, and more in its tails
 SIGNIFICANT = 5  # standard errors, for the worst of many groups
 
 
@@ -27,39 +28,32 @@ def check(batch: Batch, space: Space, fit: Fit, owner: Int[Array, " cells"]) -> 
     centres, heavy = cells.centres + divide(moves, count[:, None]), mass >= HEAVY * batch.share
     label = jnp.where(batch.evidence > 0, jnp.append(owner, slots)[fit.label], slots)
     offsets = space.rows.points - centres[label]
-    if offsets.shape[1] <= BOXED:
-        scatter = jax.ops.segment_sum(batch.evidence * squared_norm(offsets), label, slots)
-        widest = jnp.argmax(jnp.where(heavy, divide(scatter, count), 0))
-        others = heavy & (jnp.arange(slots) != widest)
-        space, fit, flat = _without_plateau(batch, space, fit, owner == widest, centres[widest], centres, others)
-        heavy = jnp.where(flat, others, heavy)
+    scatter = jax.ops.segment_sum(batch.evidence * squared_norm(offsets), label, slots)
+    widest = jnp.argmax(jnp.where(heavy, divide(scatter, count), 0))
+    others = heavy & (jnp.arange(slots) != widest)
+    space, fit, flat = _without_plateau(batch, space, fit, owner == widest, centres, others)
+    heavy = jnp.where(flat, others, heavy)
     wanted = heavy & (cells.residual <= batch.dim * (SLACK * batch.widest) ** 2)
     return space, fit, heavy.any() & (jnp.all(~wanted | _is_round(batch, offsets, label, count)) | (batch.dim == 1))
 
 
 def _without_plateau(
-    batch: Batch, space: Space, fit: Fit, own: Bool[Array, " cells"], centre: Array, centres: Array, others: Array
+    batch: Batch, space: Space, fit: Fit, own: Bool[Array, " cells"], centres: Array, others: Bool[Array, " cells"]
 ) -> tuple[Space, Fit, Bool[Array, ""]]:
-    """A group about the `others` is background if a box predicts it better. One far row makes the bounding box useless."""
-    members, offsets = jnp.append(own, False)[fit.label], space.rows.points - centre
-    evidence = jnp.where(members, batch.evidence, 0)
-    count = evidence.sum()
-    # A uniform's half-width is the root of three times its variance, which so many rows know to 1 / root(5 count).
-    reach = jnp.sqrt(3 * divide(dot(evidence, offsets**2), count)) * (1 + jax.lax.rsqrt(count + 1))
+    """A group about some of the `others` joins the background if that, fitted to it, predicts it about as well.
 
-    def holds(offsets: Array) -> Array:
-        return jnp.all(jnp.abs(offsets) <= reach, axis=1)
-
-    box, junk = (
-        jnp.where(holds(offsets), jnp.log(count) + box_height(batch, 2 * reach), -jnp.inf),
-        fit.junk_scores(space),
-    )
-    gain = jnp.sum(evidence * (jnp.logaddexp(box, jnp.logaddexp(*junk)) - fit.total), where=members)
-    flat = (gain > 0) & jnp.any(others & holds(centres - centre))
-    background = fit.background.at[0].add(jnp.where(flat, count, 0))
-    boxes = jnp.logaddexp(jnp.where(flat, box, -jnp.inf), junk[0]) - jnp.log(background[0])
-    fit = fit.without(own & flat)._replace(background=background)
-    return dataclasses.replace(space, background=space.background.at[0].set(boxes)), fit, flat
+    The background starts with the extent of all the rows, which a single far one makes too large.
+    """
+    members = jnp.append(own, False)[fit.label]
+    evidence, junk = jnp.where(members, batch.evidence, 0), fit.junk_scores(space)
+    densities, surrounds = fitted_to(evidence, batch, space.rows, centres)
+    scores = densities + jnp.log(evidence.sum())
+    gains = jnp.sum(evidence * (jnp.logaddexp(scores, jnp.logaddexp(*junk)) - fit.total + ABOUT), axis=1, where=members)
+    flat = (gains > 0) & (gains == gains.max()) & jnp.any(surrounds & others, axis=1)
+    counts = fit.background + jnp.where(flat, evidence.sum(), 0)
+    background = jnp.logaddexp(jnp.where(flat[:, None], scores, -jnp.inf), junk) - jnp.log(counts)[:, None]
+    fit = fit.without(own & flat.any())._replace(background=counts)
+    return dataclasses.replace(space, background=background), fit, flat.any()
 
 
 def _is_round(batch: Batch, offsets: Array, label: Int[Array, " rows"], count: Array) -> Bool[Array, " cells"]:

@@ -14,6 +14,9 @@ from jaxld.fit.space import Space
 
 BLOCK = 16  # cells at a time
 FINE = 0.25  # of the least weight; a lighter cell is finer than the task needs, and must earn its place
+JUNK_ODDS = (
+    3  # in the end the background keeps a row only where it is so much likelier, or it would eat small classes' tails
+)
 TIGHTER = 0.15  # nats for each dimension and row that the lightest cell pays: it must be 16% tighter than its rivals
 
 
@@ -64,7 +67,9 @@ def handicap(batch: Batch, space: Space, mass: Array) -> Array:
 
 
 def em_step(batch: Batch, space: Space, fit: Fit, *, tails: ArrayLike = TAILS, selective: bool = True) -> Fit:
-    """Refit every cell to its responsibilities, and score the rows anew. If `selective`, light cells are handicapped."""
+    """Refit every cell to its responsibilities, and score the rows anew. If `selective`, light cells are handicapped;
+    if not, the background is.
+    """
 
     def refit(block: Array, state: tuple) -> tuple:
         tables, best, sums, label = state
@@ -84,4 +89,4 @@ def em_step(batch: Batch, space: Space, fit: Fit, *, tails: ArrayLike = TAILS, s
     total = best + jnp.log(sums)
     # A tenth of a row keeps the background ready for junk that a cell lets go.
     background = jnp.maximum(dot(jnp.exp(fit.junk_scores(space) - total), batch.evidence), 0.1)
-    return Fit(cells, scores, background, total, label)
+    return Fit(cells, scores, background if selective else background / JUNK_ODDS, total, label)

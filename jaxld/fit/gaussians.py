@@ -14,7 +14,6 @@ from jaxld.fit.cells import TAILS
 from jaxld.fit.em import Fit
 from jaxld.fit.space import FLAT, Space
 
-JUNK_ODDS = 3  # a row is junk only where the background is so much likelier
 CORE = 2.5  # deviations of the squared distance; the background takes no row within them
 CONSTANT = 1e-3  # the unit of a constant column beside the others', so that a row which differs there is junk
 
@@ -61,7 +60,7 @@ def _reach(batch: Batch, space: Space, fit: Fit) -> Float[Array, " slots"]:
     volume += space.residual_dim * jnp.log(cells.residual / jnp.maximum(space.residual_dim, 1))
     junk = jax.ops.segment_sum(batch.evidence * jnp.logaddexp(*fit.junk_scores(space)), fit.label, fit.slots)
     junk = divide(junk, jax.ops.segment_sum(batch.evidence, fit.label, fit.slots))
-    lead = jnp.log(JUNK_ODDS * cells.count) - (volume + space.dim * math.log(2 * math.pi)) / 2 - junk
+    lead = jnp.log(cells.count) - (volume + space.dim * math.log(2 * math.pi)) / 2 - junk
     freedom = jnp.minimum(TAILS * jnp.maximum(space.dim, 2), space.dim * cells.count)
     crossing = freedom * jnp.expm1(2 * lead / (freedom + space.dim))
     return jnp.clip(crossing, gate(space.dim, CORE), jnp.maximum(cells.reach**2, gate(space.dim)))

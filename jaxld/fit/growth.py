@@ -18,6 +18,8 @@ from jaxld.fit.space import RANK, Space, balanced
 NEIGHBOURS = 4, 48  # few find a clump of junk, and many see through the noise of many dimensions
 PROPOSAL_STEPS = 5  # a proposal that is going to grow about triples at each
 EM_STEPS = 3  # between births
+SHAPE_STEPS = 5  # between births; shapes take longer to settle than centres
+SHAPE_ROUNDS = 3  # the first has no births, since spheres explain too little to compete
 TWINS = 0.3  # the cosine between responsibilities at which two proposals are after the same rows
 MATES = 512  # rows with which every row's direction is compared in one round
 # Nats for each row and column that learned units must gain, in the columns that are too many for a shape to rescale.
@@ -38,21 +40,13 @@ class _Growth(NamedTuple):
 @stage("slots")
 def grow(batch: Batch, learn_units: ArrayLike, slots: int, key: PRNGKeyArray) -> tuple[Fit, Space, Array]:
     """Spheres that explain the batch, in the given units or in learned ones; and their log likelihood."""
-    proposals, phase = min(max(slots // 8, 32), 128), jax.random.uniform(key)
+    phase = jax.random.uniform(key)
 
     def one_round(state: _Growth) -> _Growth:
-        fit = state.fit
-        own = jnp.where(fit.label[:, None] < slots, fit.cells.centres[fit.label], state.space.rows.pivot)
-        signs = normalise(state.space.rows.points - own)
-        fit = _add_cells(batch, state.space, fit, signs, proposals, state.rounds, (phase + GOLDEN * state.rounds) % 1)
+        fit, signs = _add_cells(batch, state.space, state.fit, state.rounds, phase)
         relearn = jnp.logical_and(learn_units, state.rounds > 0)
         space = jax.lax.cond(relearn, lambda: state.space.with_learned_units(batch, signs), lambda: state.space)
-
-        def step(i: Array, fit: Fit) -> Fit:
-            fit = jax.lax.cond(i == 1, lambda: _without_redundant(batch, space, fit), lambda: fit)
-            return em_step(batch, space, fit)
-
-        fit = jax.lax.fori_loop(0, EM_STEPS, step, fit)
+        fit = _settle(batch, space, fit, EM_STEPS)
         live = jnp.sum(fit.cells.count > 0)
         idle = jnp.where(live > state.most * 1.02, 0, state.idle + 1)
         return _Growth(fit, space, jnp.maximum(live, state.most), idle, state.rounds + 1)
@@ -65,15 +59,45 @@ def grow(batch: Batch, learn_units: ArrayLike, slots: int, key: PRNGKeyArray) ->
     return fit, space, dot(batch.evidence, fit.total - price)
 
 
+@stage()
+def take_shapes(batch: Batch, space: Space, fit: Fit, key: PRNGKeyArray) -> tuple[Space, Fit]:
+    """Let each sphere take its own shape. Proposals with shapes then part the classes that one sphere had covered."""
+    axes_key, key = jax.random.split(key)
+    space, phase = space.with_shapes(batch, fit.cells.centres, fit.label, axes_key), jax.random.uniform(key)
+
+    def one_round(turn: Array, fit: Fit) -> Fit:
+        fit = jax.lax.cond(turn > 0, lambda: _add_cells(batch, space, fit, turn, phase)[0], lambda: fit)
+        return _settle(batch, space, fit, SHAPE_STEPS)
+
+    return space, jax.lax.fori_loop(0, SHAPE_ROUNDS, one_round, fit.in_space(space))
+
+
+def _settle(batch: Batch, space: Space, fit: Fit, steps: int) -> Fit:
+    """EM. A cell may be freed once the new ones have had a step, and while the others have two left to take its rows."""
+
+    def step(i: Array, fit: Fit) -> Fit:
+        fit = jax.lax.cond((i > 0) & (i < steps - 1), lambda: _without_redundant(batch, space, fit), lambda: fit)
+        return em_step(batch, space, fit)
+
+    return jax.lax.fori_loop(0, steps, step, fit)
+
+
 def _cost(space: Space) -> Array:
     """What a cell must gain, in nats. Leaving out pays for its fit, but not for choosing its rows."""
     return 2 + space.dim / 2
 
 
-def _add_cells(
-    batch: Batch, space: Space, fit: Fit, signs: Float[Array, "rows dim"], count: int, turn: Array, phase: Array
-) -> Fit:
-    """Fit `count` proposals, each against the present mixture alone, and admit the best of those that gain."""
+def _add_cells(batch: Batch, space: Space, fit: Fit, turn: Array, phase: Array) -> tuple[Fit, Float[Array, "rows dim"]]:
+    """Fit some proposals, each against the present mixture alone, and admit the best of those that gain.
+
+    Also returns each row's direction from its cell's centre.
+    """
+    own = jnp.where(fit.label[:, None] < fit.slots, fit.cells.centres[fit.label], space.rows.pivot)
+    signs, count, phase = (
+        normalise(space.rows.points - own),
+        min(max(fit.slots // 8, 32), 128),
+        (phase + GOLDEN * turn) % 1,
+    )
     below, each = jnp.cumsum(_seed_odds(batch, fit, signs, turn)), jnp.arange(count)
     seeds = jnp.sum(below < (each[:, None] + 1 - phase) / count * below[-1], axis=1)
     if hints := min(len(batch.x) - len(batch.index), count // 2):
@@ -119,7 +143,7 @@ def _add_cells(
     slot, odds = jnp.where(born, slot, fit.slots), odds[order]
     total = fit.total + jax.nn.softplus(jax.nn.logsumexp(jnp.where(born[:, None], odds, -jnp.inf), axis=0))
     cells = fit.cells._replace(count=fit.cells.count.at[slot].set(size[order], mode="drop"))
-    return fit._replace(cells=cells, scores=fit.scores.at[slot].set(odds + fit.total, mode="drop"), total=total)
+    return fit._replace(cells=cells, scores=fit.scores.at[slot].set(odds + fit.total, mode="drop"), total=total), signs
 
 
 def _seed_odds(batch: Batch, fit: Fit, signs: Float[Array, "rows dim"], turn: Array) -> Float[Array, " rows"]:

@@ -14,13 +14,13 @@ from jaxld._core.rows import Rows
 from jaxld._core.sample import Sample
 from jaxld._core.stage import bucket, stage
 from jaxld.fit.averages import Averages, average
-from jaxld.fit.batch import Batch, batch_size, dequantise, take_batch
+from jaxld.fit.batch import batch_size, dequantise, take_batch
 from jaxld.fit.cells import HEAVY
 from jaxld.fit.checks import check
 from jaxld.fit.classes import fit_classes
-from jaxld.fit.em import BLOCK, Fit, em_step
+from jaxld.fit.em import BLOCK, Fit
 from jaxld.fit.gaussians import Gaussians
-from jaxld.fit.growth import grow
+from jaxld.fit.growth import grow, take_shapes
 from jaxld.fit.merging import Rule, join
 from jaxld.fit.space import RANK, Space
 
@@ -28,7 +28,6 @@ SLOTS_PER_GROUP = 5  # of the least weight: clumps of junk a quarter as heavy ea
 FEWEST_SLOTS = 256  # free slots cost next to nothing
 MOST_SLOTS = 4096  # merging compares all pairs
 MOST_SCORES = 2**28  # cells times rows, which is a gigabyte
-SHAPE_STEPS = 12
 # Among shapes, a group lighter than this share of the least weight is taken for part of a class, and joins without a test.
 TESTED = 0.95  # min_weight is about half the smallest class
 LISTED = 0.75  # alpha may be the class's own weight, and a batch may show two deviations less
@@ -106,7 +105,7 @@ def search(
         return found
 
     def with_shapes() -> Gaussians:
-        return classes(*_fit_shapes(batch, best.space, best.fit, keys[3]), least, _singletons(best.fit))
+        return classes(*take_shapes(batch, best.space, best.fit, keys[3]), least, _singletons(best.fit))
 
     has_units = sample.sigma is None and sample.frame.basis is None
     best = _in_better_units(spheres, is_traced((batch, key))) if has_units else spheres(False)
@@ -172,11 +171,3 @@ def _packed(fit: Fit, width: int) -> Fit:
     place = jnp.full(fit.slots + 1, width).at[order].set(jnp.where(count > 0, jnp.arange(width), width))
     cells, scores = jax.tree.map(lambda table: table[order], (fit.cells, fit.scores))
     return fit._replace(cells=cells, scores=scores, label=place[fit.label])
-
-
-@stage()
-def _fit_shapes(batch: Batch, space: Space, fit: Fit, key: PRNGKeyArray) -> tuple[Space, Fit]:
-    """The spheres, each let to take its own shape."""
-    space = space.with_shapes(batch, fit.cells.centres, fit.label, key)
-    fit = jax.lax.fori_loop(0, SHAPE_STEPS, lambda _, fit: em_step(batch, space, fit), fit.in_space(space))
-    return space, fit
