@@ -1,6 +1,7 @@
 """Error, list length, time and memory beside other clusterers. Run it on a quiet machine.
 
 python scripts/benchmark.py decode mixture mean   # against scikit-learn, and faiss and ott-jax if installed
+python scripts/benchmark.py measured              # agreement with the labels of measured data
 python scripts/benchmark.py cold                  # first-call time and peak memory, each in a new process
 python scripts/benchmark.py stages                # the main stages against this machine's peaks
 python scripts/benchmark.py growth                # time against rows, dimension, 1 / alpha and degree
@@ -25,12 +26,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from sklearn.cluster import HDBSCAN, KMeans
+from sklearn.datasets import load_digits, load_iris, load_wine
+from sklearn.metrics import adjusted_rand_score
 from sklearn.mixture import GaussianMixture
 
 import jaxld
 from jaxld import datasets, multifilter
-from jaxld.groups.em import Shape, assign, refit
-from jaxld.groups.pieces import Pieces
+from jaxld._core.rows import read_rows
+from jaxld._core.sample import take_sample
+from jaxld.fit.batch import take_batch
+from jaxld.fit.em import Fit, em_step
+from jaxld.fit.space import Space
 
 KEY = jax.random.key(0)
 DECODE = {name: (20_000, 64, 0.05) for name in ("decoys", "far_junk", "fog", "spikes", "crumbs", "line")}
@@ -149,6 +155,29 @@ def mixture() -> None:
     compare(problems, ours | peers(with_hdbscan=True))
 
 
+def measured() -> None:
+    """Labelled data that scikit-learn ships, as it is and spoiled. Figures are means over five draws."""
+    header("data", "jaxld", "KMeans", "GaussianMixture", "HDBSCAN")
+    for name, load in {"iris": load_iris, "wine": load_wine, "digits": load_digits}.items():
+        x, labels = load(return_X_y=True)
+        count, share = labels.max() + 1, np.bincount(labels).min() / len(x) / 2
+        for spoiled in (False, True):
+            scores = []
+            for seed in range(5):
+                rng, rows = np.random.default_rng(seed), x
+                if spoiled:  # a fifth more rows, uniform over twice the range; then each column in its own unit
+                    junk = x.min(0) + np.ptp(x, axis=0) * rng.uniform(-0.5, 1.5, (len(x) // 5, x.shape[1]))
+                    rows = np.concatenate([x, junk]) * 10 ** rng.uniform(-2, 2, x.shape[1])
+                found = [
+                    jaxld.learn_mixture(rows, share, key=jax.random.key(seed)).predict(rows),
+                    KMeans(count, n_init=10, random_state=seed).fit_predict(rows),
+                    GaussianMixture(count, random_state=seed).fit_predict(rows),
+                    HDBSCAN(int(share * len(x)), min_samples=10, copy=True).fit_predict(rows),
+                ]
+                scores.append([adjusted_rand_score(labels, np.asarray(each)[: len(x)]) for each in found])
+            row(name + ", mixed units and junk" * spoiled, *(f"{score:.2f}" for score in np.mean(scores, axis=0)))
+
+
 def mean() -> None:
     data = datasets.corrupted_gaussian(KEY, 40_000, 128, 0.8, "many_directions")
     x = jax.device_put(data.x)
@@ -187,13 +216,15 @@ def stages() -> None:
     bandwidth = long.nbytes / timed(functools.partial(jax.jit(jnp.sum), long))[0]
     x, weight = jax.random.normal(KEY, (rows, dim)), jnp.full(rows, 1 / rows)
     subset = multifilter.Subset.of(x, weight, 1.0, 1.0, multifilter.Tails.of(weight, 0.05, dim))
-    pieces, fit, shape = Pieces(x[:64] / 2, jnp.ones(64), jnp.ones(64) / 64), jax.jit(refit), Shape.usual(dim)
+    sample = take_sample(read_rows(x, None, 0.05), 0.05, None, rows, KEY, padded=True)
+    batch = take_batch(sample, 0.05, None, False, rows, KEY)[0]
+    space, step = Space.round(batch, jnp.ones(dim)), jax.jit(em_step)
+    fit = Fit.of(space, batch, jnp.arange(rows) % 64, 64)
     calls = {  # the call, its necessary multiplications for each entry of x, and its necessary passes over x
         "spectral check, degree 1": (lambda: multifilter.spectral_check(subset, 1, KEY), dim, 1),
         "spectral check, degree 2": (lambda: multifilter.spectral_check(subset, 2, KEY), 66 * 2 * dim, 66),
         "BasicMultifilter, 12 directions": (lambda: multifilter.linear_multifilter(subset, jnp.eye(12, dim)), 12, 1),
-        "EM step, 64 pieces": (lambda: fit(pieces, x, weight, shape), 2 * 64, 1),
-        "assignment, 64 pieces": (lambda: assign(pieces, x, shape), 64, 1),
+        "EM step, 64 spheres": (lambda: step(batch, space, fit), 2 * 64, 1),
     }
     header("stage", "time", f"of {flops / 1e9:.0f} GFLOP/s", f"of {bandwidth / 1e9:.0f} GB/s")
     for name, (call, products, passes) in calls.items():
@@ -211,14 +242,15 @@ def growth() -> None:
         rows, dim, alpha, degree = (base | change).values()
         data = datasets.spherical_mixture(KEY, rows, dim, round(0.5 / alpha), 10, junk=0.1)
         x, cells = jax.device_put(data.x), []
-        for fit in (functools.partial(jaxld.list_decode, sigma=1.0), jaxld.learn_mixture):
-            took, result = timed(functools.partial(fit, x, alpha, degree=degree, key=KEY), 2)
+        fits = functools.partial(jaxld.list_decode, sigma=1.0, degree=degree), jaxld.learn_mixture
+        for fit in fits[: 1 if degree > 1 else 2]:
+            took, result = timed(functools.partial(fit, x, alpha, key=KEY), 2)
             cells.append(describe(result.means, data.model.means, 1, took))
-        row(f"{rows:,}", dim, alpha, degree, *cells)
+        row(f"{rows:,}", dim, alpha, degree, *cells, *[""] * (degree > 1))
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (decode, mixture, mean, cold, stages, growth)}
+    parts = {part.__name__: part for part in (decode, mixture, measured, mean, cold, stages, growth)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument(
         "parts", nargs="*", metavar="part", default=["decode", "mixture", "mean"], help=", ".join(parts)

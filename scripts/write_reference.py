@@ -28,9 +28,10 @@ def entry(name: str, item: Any) -> str:
     parts = [f"### {name}", prose(item)]
     if name == "Status":
         parts.append("\n".join(f"- `{status.name}`: {status.message}" for status in item))
-    elif "__init__" in vars(item) and item.__module__ in ("jaxld.sklearn", "jaxld.mixture.model"):
+    elif item.__module__ in ("jaxld.sklearn", "jaxld.mixture.model"):
         parts.insert(1, signature(name, item.__init__))
-    for method in vars(item):
+    private_bases = [base for base in item.__bases__ if base.__name__ == "_Model"] * (name != "Mixture")
+    for method in [method for owner in (item, *private_bases) for method in vars(owner)]:
         member = inspect.unwrap(getattr(item, method, None))
         if inspect.isfunction(member) and member.__doc__ and member.__module__ == item.__module__ and method[0] != "_":
             parts.append(f"{signature('.' + method, member)}: {prose(member)}")

@@ -132,6 +132,17 @@ def test_no_cell_is_left_amid_close_groups():
     assert len(fit.weights) == 32 and gaps(own_means(x, label), fit).min(1).max() < 0.3
 
 
+def test_a_required_count_joins_the_nearest_groups_even_if_none_touch():
+    x = in_a_row(np.random.default_rng(0), (300, 0, 1), (700, 1e3, 1), (350, 1e4, 1), (650, 1.1e4, 1))
+    assert_classes(x, np.arange(ROWS) // 1000, num_components=2)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_tilted_gaussian_stays_whole(seed):
+    rng = np.random.default_rng(seed)
+    assert np.mean(labels(rng.standard_normal((ROWS, DIM)) @ rng.standard_normal((DIM, DIM))) == 0) > 0.998
+
+
 def test_overlapping_means_are_not_pushed_apart():
     x = in_a_row(np.random.default_rng(0), (1000, 0, 1), (1000, 2.4, 1))
     fit = jaxld.learn_mixture(x, ALPHA, num_components=2, key=KEY)

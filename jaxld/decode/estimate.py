@@ -1,7 +1,6 @@
 """`list_decode`: the stages, in order."""
 
 import dataclasses
-import math
 from typing import Any, Literal
 
 import jax
@@ -100,7 +99,7 @@ def list_decode(
     forest, tree = grow_forest(
         sample, sigmas, model, alpha, degree, keys[3], compiled=size is not None, progress=progress
     )
-    length = min(size or math.inf, bucket(4 / alpha + 8))
+    length = min(size or arguments.LARGEST_SIZE, bucket(4 / alpha + 8))
     result = assemble(rows, sample, forest, proposed, model, alpha, length)
     if trusted is not None:
         result = with_trusted_radius(result, failure_probability, trusted)

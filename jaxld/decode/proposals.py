@@ -31,7 +31,7 @@ def propose(
     unions = unions._replace(mass=jnp.where(unions.mass > 1.1 * groups.averages.mass, unions.mass, 0))
     means, variances, mass = jax.tree.map(lambda *halves: jnp.concatenate(halves), groups.averages, unions)
 
-    x, weight, label = sample.x[groups.index], groups.weight, jnp.minimum(classes.label[: len(groups.index)], slots)
+    x, weight, label = sample.x[groups.indices], groups.weight, jnp.minimum(classes.label[: len(groups.indices)], slots)
     weight = weight[: len(x)]
     labels = jnp.stack([label, jnp.append(parent, slots)[label]])
     seen = jax.lax.map(lambda label: widest_spread(x, weight, label, slots, dim, keys[0]), labels)
@@ -62,4 +62,4 @@ def propose(
         steered,
     )
     explained = jnp.append(valid[:slots] | valid[slots:][parent], False)[label]
-    return entries, guesses, jnp.zeros(len(sample.x)).at[groups.index].add(jnp.where(explained, 0, weight))
+    return entries, guesses, jnp.zeros(len(sample.x)).at[groups.indices].add(jnp.where(explained, 0, weight))

@@ -64,9 +64,9 @@ def take_batch(
     index, weight, _ = draw(sample.weight, size, key)
     x, index, weight = replicate((sample.x[index], index, weight), sample.x)
     evidence = jnp.minimum(divide(weight, quantile(weight, weight, weight.sum() / 4)), 1)
-    hints = x[:0] if hints is None else hints
-    finite = jnp.isfinite(hints).all(1)
-    x, weight = jnp.concatenate([x, hints]), jnp.pad(weight, (0, len(hints)))
+    more = x[:0] if hints is None else hints
+    finite = jnp.isfinite(more).all(1)
+    x, weight = jnp.concatenate([x, more]), jnp.pad(weight, (0, len(more)))
     evidence = jnp.concatenate([evidence, jnp.where(finite & counted, 1, 0)])
     present, first = jnp.concatenate([weight[:size] > 0, finite]), x[jnp.argmax(weight)]
     x = jnp.where(present[:, None], x, first)

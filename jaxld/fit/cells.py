@@ -18,7 +18,7 @@ from jaxld.fit.space import FLAT, Space
 HEAVY = 0.7  # of the least weight: 2.4 deviations short of it, in a batch
 FEWEST = 2.5  # rows; two left in must give a centre and a spread
 STRENGTHS = (0.25, 1.0, 4.0, 16.0, 1e6)  # rows for each dimension
-TAILS = 4  # degrees of freedom for each dimension, at the least: about what measured classes have
+TAILS = 4  # degrees of freedom for each dimension: about what measured classes have
 REACH = 5  # deviations of a cell's own distances
 SLACK = 1.25  # times sigma: what sampling, and a measured class's skew, add to a spread
 
@@ -27,7 +27,7 @@ class Cells(NamedTuple):
     """A free slot has zero count."""
 
     centres: Float[Array, "cells dim"]
-    count: Float[Array, " cells"]  # of evidence
+    counts: Float[Array, " cells"]  # of evidence
     mass: Float[Array, " cells"]
     axes: Float[Array, "cells rank rank"]  # as columns
     variances: Float[Array, "cells rank"]
@@ -45,16 +45,16 @@ class _Evidence(NamedTuple):
     """What each row gives to each cell, and what is left if it and its copies are left out."""
 
     own: Float[Array, "cells rows"]
-    count: Float[Array, "cells 1"]
+    counts: Float[Array, "cells 1"]
     left_out: Float[Array, "cells rows"]
     rest: Float[Array, "cells rows"]
 
     def mean(self, values: Array) -> Array:
-        return jnp.sum(self.own * values, axis=-1, keepdims=True) / self.count
+        return jnp.sum(self.own * values, axis=-1, keepdims=True) / self.counts
 
 
 def fit_cells(
-    batch: Batch, space: Space, responsibilities: Float[Array, "cells rows"], tails: Array | float = TAILS
+    batch: Batch, space: Space, responsibilities: Float[Array, "cells rows"], tails: float = TAILS
 ) -> tuple[Cells, Float[Array, "cells rows"]]:
     """The cells with these rows, and each row's left-out log density times the cell's count."""
     own = responsibilities * batch.evidence
@@ -66,10 +66,11 @@ def fit_cells(
     floor = jnp.finfo(own.dtype).eps ** 2 * squared_norm(centres)[:, None] + 1e-24
 
     rank = space.basis.shape[0]
-    scores, distances, shape = 0, 0, (jnp.zeros((len(own), 0, 0)), jnp.zeros((len(own), 0)))
+    scores = distances = jnp.zeros_like(own)
+    axes, variances = jnp.zeros((len(own), 0, 0)), jnp.zeros((len(own), 0))
     if rank:
         offsets = space.along.T - dot(centres, space.basis.T)[..., None]
-        scores, distances, *shape = _shaped(offsets, evidence, floor, space.rank, tails, SLACK * batch.widest)
+        scores, distances, axes, variances = _shaped(offsets, evidence, floor, space.rank, tails, SLACK * batch.widest)
         squares = jnp.maximum(squares - jnp.sum(offsets**2, axis=1), FLAT * squares)
     residual = (evidence.mean(squares) + floor) * count / (count - 1)
     if rank < centres.shape[1]:
@@ -80,13 +81,13 @@ def fit_cells(
     typical = evidence.mean(jnp.sqrt(distances))
     reach = typical + REACH * root(evidence.mean(distances) - typical**2)
     figures = jnp.where(live[:, 0], count[:, 0], 0), jnp.where(live[:, 0], dot(responsibilities, batch.weight), 0)
-    cells = Cells(centres, *figures, *shape, residual[:, 0], reach[:, 0])
+    cells = Cells(centres, *figures, axes, variances, residual[:, 0], reach[:, 0])
     return cells, jnp.where(live, scores + jnp.log(evidence.rest), -jnp.inf)
 
 
 def _centred(space: Space, evidence: _Evidence, live: Array) -> tuple[Array, Array]:
     """The centres, and the rows' squared distances. A tight cell far from the pivot is redone about one of its rows."""
-    rows, shares = space.rows, evidence.own / evidence.count
+    rows, shares = space.rows, evidence.own / evidence.counts
     offsets = dot(shares, rows.offsets)
     lengths = squared_norm(offsets)
     squares = jnp.maximum(lengths[:, None] + rows.lengths - 2 * dot(offsets, rows.offsets.T), 0)
@@ -97,18 +98,13 @@ def _centred(space: Space, evidence: _Evidence, live: Array) -> tuple[Array, Arr
         cell = jnp.argmax(left)
         pivot = rows.points[jnp.argmax(shares[cell])]
         centre = pivot + dot(shares[cell], rows.points - pivot)
-        return (
-            centres.at[cell].set(centre),
-            squares.at[cell].set(squared_norm(rows.points - centre)),
-            left.at[cell].set(False),
-        )
+        squares = squares.at[cell].set(squared_norm(rows.points - centre))
+        return centres.at[cell].set(centre), squares, left.at[cell].set(False)
 
     return jax.lax.while_loop(lambda state: state[2].any(), redo, (rows.pivot + offsets, squares, blurred))[:2]
 
 
-def _round(
-    squares: Array, residual: Array, evidence: _Evidence, dim: Array, tails: Array | float
-) -> tuple[Array, Array]:
+def _round(squares: Array, residual: Array, evidence: _Evidence, dim: Array, tails: float) -> tuple[Array, Array]:
     """A sphere's log densities and squared Mahalanobis distances."""
     _, count, left_out, rest = evidence
     scatter, growth = residual * (count - 1), count / rest
@@ -123,7 +119,7 @@ def _shaped(
     evidence: _Evidence,
     floor: Array,
     dim: Array,
-    tails: Array | float,
+    tails: float,
     widest: Array,
 ) -> tuple[Array, Array, Array, Array]:
     """Log densities, squared Mahalanobis distances, axes and variances, at the strength that predicts best."""

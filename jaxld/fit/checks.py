@@ -23,8 +23,8 @@ SIGNIFICANT = 5  # standard errors, for the worst of many groups
 def check(batch: Batch, space: Space, fit: Fit, owner: Int[Array, " cells"]) -> tuple[Space, Fit, Bool[Array, ""]]:
     """The fit with any plateau given to the background; and whether there are heavy groups, all of them round."""
     slots, cells = fit.slots, fit.cells
-    mass, count = (jax.ops.segment_sum(each, owner, slots) for each in (cells.mass, cells.count))
-    moves = jax.ops.segment_sum(cells.count[:, None] * (cells.centres - cells.centres[owner]), owner, slots)
+    mass, count = (jax.ops.segment_sum(each, owner, slots) for each in (cells.mass, cells.counts))
+    moves = jax.ops.segment_sum(cells.counts[:, None] * (cells.centres - cells.centres[owner]), owner, slots)
     centres, heavy = cells.centres + divide(moves, count[:, None]), mass >= HEAVY * batch.share
     label = jnp.where(batch.evidence > 0, jnp.append(owner, slots)[fit.label], slots)
     offsets = space.rows.points - centres[label]

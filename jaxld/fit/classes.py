@@ -62,7 +62,7 @@ def _steered(batch: Batch, space: Space, fit: Fit, label: Int[Array, " rows"]) -
 
     This parts classes that touch, and that would otherwise pass for one group.
     """
-    odds = jnp.exp((fit.scores - fit.total) / space.temperature) * (batch.evidence > 0)
+    odds = fit.responsibilities(space.temperature) * (batch.evidence > 0)
     to_cell = divide(odds, odds.sum(0))
     sizes, trusted = dot(to_cell, batch.evidence), jnp.arange(len(label)) >= len(batch.index)
     density = jnp.where(trusted, 1.0, 0)
@@ -76,7 +76,7 @@ def _steered(batch: Batch, space: Space, fit: Fit, label: Int[Array, " rows"]) -
 
 
 def _split_up_to(count: int, batch: Batch, space: Space, label: Int[Array, " rows"], slots: int) -> tuple[Array, Array]:
-    """Halve the heavy group with the most scatter, along its longest axis, until there are `count`; and say how often."""
+    """Halve the most scattered heavy group along its longest axis, until there are `count`. Say how often."""
     mass = jax.ops.segment_sum(batch.weight, label, slots)
     heavy = jnp.sum(mass >= jnp.minimum(HEAVY * batch.share, mass[0]))
     label = jnp.where(label < heavy, label, jnp.minimum(label + jnp.maximum(count - heavy, 0), slots))

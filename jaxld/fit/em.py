@@ -17,12 +17,13 @@ FINE = 0.25  # of the least weight; a lighter cell is finer than the task needs,
 JUNK_ODDS = (
     3  # in the end the background keeps a row only where it is so much likelier, or it would eat small classes' tails
 )
+REDUNDANT = 0.3  # nats for each of its rows; a cell with an identical twin still seems to be worth 2 ln 2 - 1
 TIGHTER = 0.15  # nats for each dimension and row that the lightest cell pays: it must be 16% tighter than its rivals
 
 
 class Fit(NamedTuple):
     cells: Cells
-    scores: Float[Array, "cells rows"]  # each row's left-out log density, times the cell's count
+    scores: Float[Array, "cells rows"]  # each row's left-out log density times the count; stale in a free slot
     background: Float[Array, "2"]  # counts
     total: Float[Array, " rows"]  # the log sum of all scores, the background's too
     label: Int[Array, " rows"]  # the best cell, or one past the last for the background
@@ -31,7 +32,7 @@ class Fit(NamedTuple):
     def of(cls, space: Space, batch: Batch, label: Int[Array, " rows"], slots: int) -> "Fit":
         """From hard labels. The cells have only their counts until the first step."""
         members = label == jnp.arange(slots)[:, None]
-        cells = Cells.free(slots, space)._replace(count=dot(members.astype(float), batch.evidence))
+        cells = Cells.free(slots, space)._replace(counts=dot(members.astype(float), batch.evidence))
         junk = jnp.where(label < slots, 0, jax.nn.softmax(space.background, axis=0))
         return cls(
             cells, jnp.where(members, 0.0, -jnp.inf), dot(junk, batch.evidence) + 1, jnp.zeros(len(label)), label
@@ -44,21 +45,32 @@ class Fit(NamedTuple):
     @property
     def blocks(self) -> Int[Array, ""]:
         """How many blocks hold live cells."""
-        return jnp.max(jnp.where(self.cells.count > 0, jnp.arange(self.slots) // BLOCK + 1, 0))
+        return jnp.max(jnp.where(self.cells.counts > 0, jnp.arange(self.slots) // BLOCK + 1, 0))
 
     def in_space(self, space: Space) -> "Fit":
         """With the same responsibilities, ready for a step in another space."""
-        return self._replace(cells=Cells.free(self.slots, space)._replace(count=self.cells.count))
+        return self._replace(cells=Cells.free(self.slots, space)._replace(counts=self.cells.counts))
 
     def without(self, freed: Bool[Array, " cells"]) -> "Fit":
         """With these cells' rows left to the background until the next step."""
-        count, mass = (jnp.where(freed, 0, each) for each in (self.cells.count, self.cells.mass))
+        count, mass = (jnp.where(freed, 0, each) for each in (self.cells.counts, self.cells.mass))
         label = jnp.where(jnp.append(freed, False)[self.label], self.slots, self.label)
-        cells, scores = self.cells._replace(count=count, mass=mass), jnp.where(freed[:, None], -jnp.inf, self.scores)
-        return self._replace(cells=cells, scores=scores, label=label)
+        return self._replace(cells=self.cells._replace(counts=count, mass=mass), label=label)
+
+    def responsibilities(self, temperature: ArrayLike = 1, block: Array | None = None) -> Float[Array, "cells rows"]:
+        """Of all cells, or of one block's."""
+        counts, scores = (
+            each if block is None else cut(each, block * BLOCK, BLOCK) for each in (self.cells.counts, self.scores)
+        )
+        return jnp.where(counts[:, None] > 0, jnp.exp((scores - self.total) / temperature), 0)
 
     def junk_scores(self, space: Space) -> Float[Array, "2 rows"]:
         return space.background + jnp.log(self.background)[:, None]
+
+
+def cost_of_cell(space: Space) -> Array:
+    """What a cell must gain, in nats. Leaving out pays for its fit, but not for choosing its rows."""
+    return 2 + space.dim / 2
 
 
 def handicap(batch: Batch, space: Space, mass: Array) -> Array:
@@ -66,7 +78,7 @@ def handicap(batch: Batch, space: Space, mass: Array) -> Array:
     return (0.5 + TIGHTER * space.dim) * jnp.maximum(1 - mass / (FINE * batch.share), 0)
 
 
-def em_step(batch: Batch, space: Space, fit: Fit, *, tails: ArrayLike = TAILS, selective: bool = True) -> Fit:
+def em_step(batch: Batch, space: Space, fit: Fit, *, tails: float = TAILS, selective: bool = True) -> Fit:
     """Refit every cell to its responsibilities, and score the rows anew. If `selective`, light cells are handicapped;
     if not, the background is.
     """
@@ -74,7 +86,8 @@ def em_step(batch: Batch, space: Space, fit: Fit, *, tails: ArrayLike = TAILS, s
     def refit(block: Array, state: tuple) -> tuple:
         tables, best, sums, label = state
         start = block * BLOCK
-        cells, scores = fit_cells(batch, space, jnp.exp(cut(tables[1], start, BLOCK) - fit.total), tails)
+        owned = fit._replace(cells=tables[0], scores=tables[1]).responsibilities(block=block)
+        cells, scores = fit_cells(batch, space, owned, tails)
         if selective:
             scores -= handicap(batch, space, cells.mass)[:, None]
         top, place = peak(scores)
@@ -90,3 +103,20 @@ def em_step(batch: Batch, space: Space, fit: Fit, *, tails: ArrayLike = TAILS, s
     # A tenth of a row keeps the background ready for junk that a cell lets go.
     background = jnp.maximum(dot(jnp.exp(fit.junk_scores(space) - total), batch.evidence), 0.1)
     return Fit(cells, scores, background if selective else background / JUNK_ODDS, total, label)
+
+
+def without_redundant(batch: Batch, space: Space, fit: Fit) -> Fit:
+    """Free the one cell that the others do best without. EM is slow to drain a cell amid several close groups."""
+    rows = batch.evidence.sum()
+
+    def lose(block: Array, losses: Array) -> Array:
+        owned = fit.responsibilities(block=block)
+        return paste(losses, dot(-jnp.log1p(-jnp.minimum(owned, 1 - 1e-6)), batch.evidence), block * BLOCK)
+
+    losses = jax.lax.fori_loop(0, fit.blocks, lose, jnp.zeros(fit.slots))
+    losses += rows * jnp.log1p(-jnp.minimum(fit.cells.counts / rows, 0.5))  # the others inherit its weight
+    losses = jnp.where(fit.cells.counts > 0, losses - REDUNDANT * fit.cells.counts, jnp.inf)
+    worst = jnp.where(
+        (losses.min() < cost_of_cell(space)) & (jnp.sum(losses < jnp.inf) > 1), jnp.argmin(losses), fit.slots
+    )
+    return fit.without(jnp.arange(fit.slots) == worst)

@@ -39,7 +39,7 @@ class Gaussians(NamedTuple):
         shapes, sigmas = Shapes(
             units=jnp.where(batch.varies | ~batch.varies.any(), space.units, CONSTANT),
             basis=space.basis,
-            axes=jnp.where(cells.count[:, None, None] > 0, axes, jnp.eye(len(space.basis))),
+            axes=jnp.where(cells.counts[:, None, None] > 0, axes, jnp.eye(len(space.basis))),
             residuals=jnp.where(has_residual, cells.residual / across, 10 * FLAT * cells.variances.max(1, initial=0)),
             residual_dim=counted,
             residual_weight=jnp.where(has_residual, counted / across, 1),
@@ -50,17 +50,17 @@ class Gaussians(NamedTuple):
         )
 
     def first(self, count: int) -> "Gaussians":
-        return Gaussians(*(table[:count] for table in self[:5]), self.shapes.take(slice(count)), self.label)
+        return self._make([*(table[:count] for table in self[:5]), self.shapes.take(slice(count)), self.label])
 
 
 def _reach(batch: Batch, space: Space, fit: Fit) -> Float[Array, " slots"]:
-    """The squared Mahalanobis distance out to which rows are a cell's: its own rows', or where the background takes over."""
+    """The squared Mahalanobis distance that holds a cell's rows, or at which the background takes over."""
     cells, lacking = fit.cells, len(space.basis) - space.rank
     volume = jnp.log(cells.variances).sum(1) - lacking * jnp.log(cells.variances.min(1, initial=1e30))
     volume += space.residual_dim * jnp.log(cells.residual / jnp.maximum(space.residual_dim, 1))
     junk = jax.ops.segment_sum(batch.evidence * jnp.logaddexp(*fit.junk_scores(space)), fit.label, fit.slots)
     junk = divide(junk, jax.ops.segment_sum(batch.evidence, fit.label, fit.slots))
-    lead = jnp.log(cells.count) - (volume + space.dim * math.log(2 * math.pi)) / 2 - junk
-    freedom = jnp.minimum(TAILS * jnp.maximum(space.dim, 2), space.dim * cells.count)
+    lead = jnp.log(cells.counts) - (volume + space.dim * math.log(2 * math.pi)) / 2 - junk
+    freedom = jnp.minimum(TAILS * jnp.maximum(space.dim, 2), space.dim * cells.counts)
     crossing = freedom * jnp.expm1(2 * lead / (freedom + space.dim))
     return jnp.clip(crossing, gate(space.dim, CORE), jnp.maximum(cells.reach**2, gate(space.dim)))

@@ -28,7 +28,7 @@ SLOTS_PER_GROUP = 5  # of the least weight: clumps of junk a quarter as heavy ea
 FEWEST_SLOTS = 256  # free slots cost next to nothing
 MOST_SLOTS = 4096  # merging compares all pairs
 MOST_SCORES = 2**28  # cells times rows, which is a gigabyte
-# Among shapes, a group lighter than this share of the least weight is taken for part of a class, and joins without a test.
+# Among shapes, a group under this share of the least weight is taken for part of a class, and joins without a test.
 TESTED = 0.95  # min_weight is about half the smallest class
 LISTED = 0.75  # alpha may be the class's own weight, and a batch may show two deviations less
 TOUCHING_CLASSES = 3.2  # deviations apart; the two halves of one Gaussian are 2.65
@@ -39,7 +39,7 @@ class Groups(NamedTuple):
 
     averages: Averages
     classes: Gaussians
-    index: Int[Array, " batch"]  # the rows of the sample that `classes.label` is about
+    indices: Int[Array, " batch"]  # the rows of the sample that `classes.label` is about
     weight: Float[Array, " batch"]
     crowded: Bool[Array, ""]  # whether heavy groups fill the slots, so that more may have gone unseen
 
@@ -88,7 +88,7 @@ def search(
     def spheres(learn_units: ArrayLike) -> _Spheres:
         fit, space, likelihood = grow(batch, learn_units, slots, keys[2])
         if not is_traced(likelihood):
-            fit = _packed(fit, _width(fit.cells.count, max(128, 2 * (count or 0))))
+            fit = _packed(fit, _width(fit.cells.counts, max(128, 2 * (count or 0))))
         owner = join(batch, space, fit, Rule(0.0, separation, 0), _singletons(fit))
         return _Spheres(*check(batch, space, fit, owner), owner, likelihood)
 
@@ -167,7 +167,7 @@ def _singletons(fit: Fit) -> Any:
 
 @stage("width")
 def _packed(fit: Fit, width: int) -> Fit:
-    count, order = jax.lax.top_k(fit.cells.count, width)
+    count, order = jax.lax.top_k(fit.cells.counts, width)
     place = jnp.full(fit.slots + 1, width).at[order].set(jnp.where(count > 0, jnp.arange(width), width))
     cells, scores = jax.tree.map(lambda table: table[order], (fit.cells, fit.scores))
     return fit._replace(cells=cells, scores=scores, label=place[fit.label])

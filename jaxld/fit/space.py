@@ -13,6 +13,7 @@ from jaxld.fit.background import log_densities
 from jaxld.fit.batch import Batch
 
 RANK = 24  # a shape needs more rows than dimensions, and a cell has a few dozen
+WARM = 1.5  # the least temperature of cells with shapes
 LOOSE = 6  # measured cells touch as if they had so many dimensions, however many they have
 FLAT = 1e-5  # of the largest variance; less is rounding
 
@@ -44,8 +45,8 @@ class Space(eqx.Module):
 
     @property
     def temperature(self) -> Float[Array, ""]:
-        """Divides log odds between cells. Those with shapes are of measured classes, which overlap more than they say."""
-        return jnp.maximum(self.dim / LOOSE, 1.5) if len(self.basis) else jnp.ones(())
+        """Divides log odds between cells. Shapes are for measured classes, which overlap more than they say."""
+        return jnp.maximum(self.dim / LOOSE, WARM) if len(self.basis) else jnp.ones(())
 
     def with_learned_units(self, batch: Batch, signs: Float[Array, "rows dim"]) -> "Space":
         """From the rows' directions about their cells. A unit is a column's spread where it varies at all.

@@ -1,6 +1,5 @@
 """`learn_mixture`: the search's heavy groups, as a model in the caller's units."""
 
-import math
 from typing import Any, Literal
 
 import jax
@@ -75,7 +74,7 @@ def learn_mixture(
             groups = search(
                 rows, sample, share, keys[1], hints=tree_hints(sample, groups, share, degree, keys[2]), **options
             )
-    length = min(size or math.inf, count or bucket(1 / (HEAVY * share)))
+    length = min(size or arguments.LARGEST_SIZE, count or bucket(1 / (HEAVY * share)))
     result = with_length(_assemble(rows, sample, groups, share, count, spherical, length), size)
     warn_unless_ok(result, rows.x, rows.layout.columns)
     return result
