@@ -187,3 +187,10 @@ def test_a_table_in_its_own_units_with_junk():
 
 def test_images_without_the_count():
     assert_classes(*load_digits(return_X_y=True), 0.74, min_weight=0.048)  # told the count, k-means scores 0.67
+
+
+def test_one_column_is_neither_split_at_chance_dips_nor_left_to_the_background():
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        assert np.mean(labels(rng.standard_normal(ROWS), 0.05) == 0) > 0.99
+        assert_classes(THIRDS.clip(0, 1) * rng.poisson(20, ROWS), THIRDS.clip(0, 1))

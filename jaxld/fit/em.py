@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxld._core.blocks import cut, paste
-from jaxld._core.linalg import dot, peak
+from jaxld._core.linalg import divide, dot, peak
 from jaxld.fit.batch import Batch
 from jaxld.fit.cells import TAILS, Cells, fit_cells
 from jaxld.fit.space import Space
@@ -106,17 +106,16 @@ def em_step(batch: Batch, space: Space, fit: Fit, *, tails: float = TAILS, selec
 
 
 def without_redundant(batch: Batch, space: Space, fit: Fit) -> Fit:
-    """Free the one cell that the others do best without. EM is slow to drain a cell amid several close groups."""
-    rows = batch.evidence.sum()
+    """Free the one cell that the rest do best without. EM is slow to drain a twin, or a cell amid close groups."""
+    counts, explained = fit.cells.counts, -jnp.expm1(jnp.minimum(jnp.logaddexp(*fit.junk_scores(space)) - fit.total, 0))
+    rivals = jnp.stack([jnp.ones_like(explained), explained])  # with the background, and the other cells alone
 
     def lose(block: Array, losses: Array) -> Array:
-        owned = fit.responsibilities(block=block)
-        return paste(losses, dot(-jnp.log1p(-jnp.minimum(owned, 1 - 1e-6)), batch.evidence), block * BLOCK)
+        owned = jnp.minimum(divide(fit.responsibilities(block=block)[:, None], rivals), 1 - 1e-6)
+        return paste(losses, jnp.sum(-jnp.log1p(-owned) * rivals * batch.evidence, axis=2), block * BLOCK)
 
-    losses = jax.lax.fori_loop(0, fit.blocks, lose, jnp.zeros(fit.slots))
-    losses += rows * jnp.log1p(-jnp.minimum(fit.cells.counts / rows, 0.5))  # the others inherit its weight
-    losses = jnp.where(fit.cells.counts > 0, losses - REDUNDANT * fit.cells.counts, jnp.inf)
-    worst = jnp.where(
-        (losses.min() < cost_of_cell(space)) & (jnp.sum(losses < jnp.inf) > 1), jnp.argmin(losses), fit.slots
-    )
-    return fit.without(jnp.arange(fit.slots) == worst)
+    losses, rows = jax.lax.fori_loop(0, fit.blocks, lose, jnp.zeros((fit.slots, 2))), dot(rivals, batch.evidence)
+    losses += rows * jnp.log1p(-jnp.minimum(divide(counts[:, None], rows), 0.5))  # the rest inherit its weight
+    losses = jnp.where(counts > 0, jnp.minimum(losses[:, 0], losses[:, 1] - REDUNDANT * counts), jnp.inf)
+    freed = (losses.min() < cost_of_cell(space)) & (jnp.sum(counts > 0) > 1)
+    return fit.without(freed & (jnp.arange(fit.slots) == jnp.argmin(losses)))

@@ -17,6 +17,7 @@ from jaxld.fit.valleys import compare
 
 PAIRS = 8  # tested at a time
 TOUCHING = 0.002  # of the lighter group's rows; with less overlap, the valley is plain without a test
+MINGLED = 0.2  # two like Gaussians that overlap more have no valley; a dip in their rows is a third cell's doing
 REFUSALS = 4  # a group that valleys part from so many of its nearest is not tested against farther ones
 
 
@@ -30,7 +31,7 @@ class Rule(NamedTuple):
 
 class _State(NamedTuple):
     owner: Int[Array, " cells"]
-    overlap: Float[Array, "cells cells"]
+    overlap: Float[Array, "cells cells 2"]  # at the space's temperature, and as it is
     parted: Bool[Array, "cells cells"]  # and so are the unions, or one doubtful join would bridge them all
     busy: Bool[Array, ""]
 
@@ -41,22 +42,23 @@ def join(batch: Batch, space: Space, fit: Fit, rule: Rule, owner: Int[Array, " c
     slots, slot = fit.slots, jnp.arange(fit.slots)
 
     def pooled(owner: Array, table: Array) -> Array:
-        return jax.ops.segment_sum(jax.ops.segment_sum(table, owner, slots).T, owner, slots)
+        return jax.ops.segment_sum(jax.ops.segment_sum(table, owner, slots).swapaxes(0, 1), owner, slots)
 
     def one_pass(state: _State) -> _State:
         mass, count = (jax.ops.segment_sum(each, state.owner, slots) for each in (fit.cells.mass, fit.cells.counts))
         lighter, spare = jnp.minimum(mass[:, None], mass), jnp.sum(mass >= HEAVY * batch.share) - rule.required
         tested, retired = lighter >= rule.least, state.parted.sum(1) >= REFUSALS
-        touching = state.overlap >= TOUCHING * jnp.minimum(count[:, None], count)
-        allowed = touching & ~state.parted & ~(tested & retired[:, None] & retired)
+        overlap, fewer = state.overlap[..., 0], jnp.minimum(count[:, None], count)
+        mingled = (state.overlap[..., 1] >= MINGLED * fewer) & ~(state.parted & (batch.widest < jnp.inf))
+        allowed = mingled | ((overlap >= TOUCHING * fewer) & ~state.parted & ~(tested & retired[:, None] & retired))
         forced = (lighter >= HEAVY * batch.share) & jnp.greater(rule.required, 0)
         allowed = jnp.where(forced, spare > 0, allowed) & (lighter > 0) & (slot[:, None] != slot)
-        affinity, partner = peak(jnp.where(allowed, state.overlap / (count[:, None] * count), 0))
+        affinity, partner = peak(jnp.where(allowed, overlap / (count[:, None] * count), 0))
 
         # Pairs that are each other's first choice can be joined at once, in the order that one at a time would give.
         affinity, first = jax.lax.top_k(jnp.where((partner[partner] == slot) & (slot < partner), affinity, 0), PAIRS)
         second, label = partner[first], jnp.append(state.owner, slots)[fit.label]
-        forced, tested = forced[first, second], tested[first, second]
+        forced, tested = forced[first, second], (tested & ~mingled)[first, second]
         valley, separation, spread = compare(batch, space, label == jnp.stack([first, second])[..., None])
         apart = ~forced & (tested & (valley | (separation > rule.separation)) | (spread > SLACK * batch.widest))
         joined = (affinity > 0) & ~apart & (~forced | (jnp.arange(PAIRS) == 0))
@@ -66,14 +68,15 @@ def join(batch: Batch, space: Space, fit: Fit, rule: Rule, owner: Int[Array, " c
         return _State(went[state.owner], pooled(went, state.overlap), parted, affinity[0] > 0)
 
     def measure(block: Array, overlap: Array) -> Array:
-        odds = fit.responsibilities(space.temperature, block) * batch.evidence
-        return paste(overlap, jax.ops.segment_sum(odds.T, fit.label, slots).T, block * BLOCK)
+        odds = jnp.stack([fit.responsibilities(each, block).T for each in (space.temperature, 1)], axis=2)
+        sums = jax.ops.segment_sum(odds * batch.evidence[:, None, None], fit.label, slots)
+        return paste(overlap, sums.swapaxes(0, 1), block * BLOCK)
 
     # Where the overlap underflows, the distance still says which pair a required count should join.
     centres, counts = fit.cells.centres - space.rows.pivot, fit.cells.counts
     lengths = squared_norm(centres)
     squares = jnp.maximum(lengths[:, None] + lengths - 2 * dot(centres, centres.T), 0)
     faint = 1e-20 * counts[:, None] * counts / (1 + squares / (1e-6 * dot(counts, lengths) / counts.sum() + 1e-24))
-    overlap = pooled(owner, jax.lax.fori_loop(0, fit.blocks, measure, jnp.zeros((slots, slots))) + faint)
-    start = _State(owner, (overlap + overlap.T) / 2, jnp.zeros((slots, slots), bool), jnp.asarray(True))
+    overlap = pooled(owner, jax.lax.fori_loop(0, fit.blocks, measure, jnp.zeros((slots, slots, 2))) + faint[..., None])
+    start = _State(owner, (overlap + overlap.swapaxes(0, 1)) / 2, jnp.zeros((slots, slots), bool), jnp.asarray(True))
     return jax.lax.while_loop(lambda state: state.busy, one_pass, start).owner

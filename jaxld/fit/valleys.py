@@ -58,8 +58,9 @@ def compare(batch: Batch, space: Space, members: Bool[Array, "2 pairs rows"]) ->
     depths = jax.vmap(jax.vmap(_depth), (0, None))(divide(places - ends[0], ends[1] - ends[0])[:2], both)
 
     part, distance = count[0, :, 0] / together, jnp.maximum(ends[1] - ends[0], 0)[..., 0]
+    bar = SIGNIFICANT + 1 / space.dim**2  # on a line, cells settle on either side of every chance dip
     return Comparison(
-        valley=(depths[0] > SIGNIFICANT) | ((depths[1] > SIGNIFICANT) & nested[:, 0]),
+        valley=(depths[0] > bar) | ((depths[1] > bar) & nested[:, 0]),
         separation=divide(distance[0], root(within[0])),
         spread=root(divide(within[2] + part * (1 - part) * distance[2] ** 2, squared_norm(gap))),
     )
