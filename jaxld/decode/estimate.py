@@ -88,7 +88,7 @@ def list_decode(
     keys = list(jax.random.split(key, 4))
     sample = take_sample(rows, alpha, sigma, kept_rows, keys[0], padded=True)
     arguments.require_size_if_traced(size, (sample, trusted))
-    proposed, sigmas = None, sample.sigma
+    proposed, sigmas = None, None
     if polish or sigma is None:
         hints = None if trusted is None else _as_hints(sample, trusted)
         groups = search(rows, sample, alpha, keys[1], listing=True, hints=hints, trusted=trusted is not None)

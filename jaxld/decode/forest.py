@@ -1,5 +1,7 @@
 """The multifilter trees of a sample, one for each root at each guess of sigma."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -22,7 +24,7 @@ def tails_of(sample: Sample, alpha: float, failure_probability: float = 1e-3, he
 
 def grow_forest(
     sample: Sample,
-    sigmas: Float[Array, "*guesses"],
+    guesses: Float[Array, " guesses"] | None,
     tails: Tails,
     alpha: float,
     degree: int,
@@ -31,13 +33,12 @@ def grow_forest(
     compiled: bool,
     progress: bool = False,
 ) -> tuple[Forest, Tree | None]:
-    """The leaves, and the record of the search unless it is `compiled`."""
+    """The leaves, and the record of the search unless it is `compiled`. `guesses` may be left out with a sigma."""
+    sigmas: Any = sample.sigma[None] if guesses is None and sample.sigma is not None else guesses
     root_key, key = jax.random.split(key)
     capacity = min(bucket(4 / alpha + 16), 1024) * (2 if sample.sigma is None else 1)
     probed = min(len(sample.x), max(8192, bucket(160 / alpha, 4)))  # the density test then knows a weight to 8%
-    roots = naive_clustering(
-        sample.x, sample.weight, sigmas.reshape(-1), tails, root_key, capacity=capacity, batch_size=probed
-    )
+    roots = naive_clustering(sample.x, sample.weight, sigmas, tails, root_key, capacity=capacity, batch_size=probed)
     problem = sample.x, sample.weight, roots, tails, key
     if compiled:
         return run_compiled(*problem, degree=degree, capacity=capacity), None

@@ -15,7 +15,7 @@ EVENTS = 3  # the bounds along directions, on the length and from the rows' own 
 class Trusted(NamedTuple):
     """The trusted rows' number, mean, and summed squared distances from it."""
 
-    count: Float[Array, ""]
+    rows: Float[Array, ""]
     mean: Float[Array, " dim"]
     scatter: Float[Array, ""]
 
@@ -41,8 +41,8 @@ def choose(
     """The candidate nearest to the trusted mean. Junk sets the spreads, so they only decide among near ties."""
     dim, squares = means.shape[1], jnp.where(valid, squared_norm(means - trusted.mean), jnp.inf)
     nearest = jnp.argmin(squares)
-    tied = squared_norm(means - means[nearest]) <= divide(trusted.scatter, dim * trusted.count * (trusted.count - 1))
-    misfit = (squares + trusted.scatter / trusted.count) / spreads**2 + 2 * dim * jnp.log(spreads)
+    tied = squared_norm(means - means[nearest]) <= divide(trusted.scatter, dim * trusted.rows * (trusted.rows - 1))
+    misfit = (squares + trusted.scatter / trusted.rows) / spreads**2 + 2 * dim * jnp.log(spreads)
     return jnp.where((tied & valid).sum() > 1, jnp.argmin(jnp.where(tied & valid, misfit, jnp.inf)), nearest)
 
 
@@ -62,7 +62,7 @@ def error_bound(
 
     Unless the trusted rows are `fresh`, the list may depend on them, and so may the directions between its candidates.
     """
-    (length, dim), count, chance = means.shape, trusted.count, failure_probability / EVENTS
+    (length, dim), count, chance = means.shape, trusted.rows, failure_probability / EVENTS
     # If ball i holds the true mean, the trusted mean is within `along[i]` of it in the direction from candidate i to
     # any other, and within `overall[i]` in all.
     noise = sigmas / jnp.sqrt(count)

@@ -37,7 +37,7 @@ def add_cells(batch: Batch, space: Space, fit: Fit, signs: Float[Array, "rows di
     size = owned.sum(1)
     gain = dot(jax.nn.softplus(odds), batch.evidence) - rows * jnp.log1p(size / rows)
     gain -= size * handicap(batch, space, mass)
-    worthwhile = (gain > cost_of_cell(space)) | ((fit.blocks == 0) & (gain == gain.max()))
+    worthwhile = (gain > cost_of_cell(space)) | ((fit.blocks == 0) & (size == size.max()))
     gain, order = jax.lax.top_k(jnp.where((mass > 0) & worthwhile, gain, -jnp.inf), count)
     shared = dot(owned, owned.T)[order][:, order]
     twins = shared**2 > TWINS**2 * jnp.outer(jnp.diag(shared), jnp.diag(shared))

@@ -18,6 +18,7 @@ JUNK_ODDS = (
     3  # in the end the background keeps a row only where it is so much likelier, or it would eat small classes' tails
 )
 REDUNDANT = 0.3  # nats for each of its rows; a cell with an identical twin still seems to be worth 2 ln 2 - 1
+BACKGROUND_COST = 30  # nats, spread over all rows; on a few dozen, a box predicts as well as their own Gaussian
 TIGHTER = 0.15  # nats for each dimension and row that the lightest cell pays: it must be 16% tighter than its rivals
 
 
@@ -102,6 +103,7 @@ def em_step(batch: Batch, space: Space, fit: Fit, *, tails: float = TAILS, selec
     total = best + jnp.log(sums)
     # A tenth of a row keeps the background ready for junk that a cell lets go.
     background = jnp.maximum(dot(jnp.exp(fit.junk_scores(space) - total), batch.evidence), 0.1)
+    background *= jnp.exp(-jnp.minimum(BACKGROUND_COST / batch.evidence.sum(), 1))
     return Fit(cells, scores, background if selective else background / JUNK_ODDS, total, label)
 
 

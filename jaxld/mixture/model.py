@@ -102,6 +102,8 @@ class SphericalMixture(_Model):
         columns: the labels of the data frame that was fitted, by which later frames are read.
     """
 
+    __init__ = _Model.__init__  # or type checkers would take the fields for the parameters
+
 
 class Mixture(_Model):
     """The result of `learn_mixture`: Gaussians of any shape, heaviest first.
