@@ -105,3 +105,11 @@ def test_inliers_follow_a_classs_shape(tmp_path):
     np.savez(tmp_path / "list", **result.to_dict())
     for each in (result, jaxld.Candidates(**np.load(tmp_path / "list.npz"))):
         assert np.mean(each.inliers(x)[each.select(x[label == 1][:200])] == (label == 1)) > 0.99
+
+
+def test_a_column_in_a_large_unit_does_not_decide_the_choice():
+    rng, label = np.random.default_rng(0), np.arange(2000) % 2
+    x = np.float32((rng.standard_normal((2000, DIM)) + 10 * np.outer(label, np.eye(DIM)[1])) * np.r_[1e4, np.ones(7)])
+    result = jaxld.list_decode(x, ALPHA, key=KEY)
+    chosen = [result.means[result.select(rows), 1] for rows in x[label == 1][:100].reshape(20, 5, DIM)]
+    np.testing.assert_allclose(chosen, 10, atol=0.2)

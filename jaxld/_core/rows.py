@@ -1,4 +1,4 @@
-"""The door: whatever the caller has becomes one matrix of floats and one vector of weights."""
+"""Reading input: whatever the caller has becomes one matrix of floats and one vector of weights."""
 
 import math
 from typing import Any
@@ -23,6 +23,10 @@ class Layout(eqx.Module):
         parts = jnp.split(flat, np.cumsum([math.prod(shape) for shape in self.shapes])[:-1], axis=-1)
         leaves = [part.reshape(flat.shape[:-1] + shape) for part, shape in zip(parts, self.shapes, strict=True)]
         return jax.tree.unflatten(self.structure, leaves)
+
+    def template(self) -> PyTree:
+        """The caller's pytree with no rows."""
+        return jax.tree.unflatten(self.structure, [np.empty((0, *shape)) for shape in self.shapes])
 
 
 class Rows(eqx.Module):

@@ -1,4 +1,4 @@
-"""Join the polished estimates and the leaves into one certified list, in the caller's units."""
+"""Join the search's estimates and the leaves into one certified list, in the caller's units."""
 
 from typing import Any
 

@@ -133,8 +133,9 @@ def _inliers(result: Candidates, x: Array) -> Array:
 def _select(result: Candidates, x: Array) -> Array:
     result, x = jax.lax.stop_gradient((result, x))
     unit = result.spreads.max()  # in the data's own units, squares could overflow
-    trusted = selection.Trusted.of(x / unit, selection.without_strays(x / unit, result.sigmas.min() / unit))
-    return selection.choose(flatten(result.means)[0] / unit, result.spreads / unit, result.valid, trusted)
+    means, used = flatten(result.means)[0], selection.without_strays(x / unit, result.sigmas.min() / unit)
+    scores = score_rows(means, result.spreads, result.thresholds, result.shapes, x)[0]
+    return selection.choose(means / unit, result.valid, x / unit, used, scores)
 
 
 def _selected_radius(model: tuple[Candidates, Array], x: Array) -> Array:

@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxld._core import arguments
@@ -75,10 +74,7 @@ def list_decode(
     if trusted is not None:
         if not polish:
             raise ValueError("trusted rows steer the search, which polish=False leaves out. Use select on the result.")
-        like = jax.eval_shape(rows.layout.restore, rows.x)
-        trusted = read_trusted(
-            "trusted", trusted, jax.tree.map(lambda leaf: np.empty((0, *leaf.shape[1:])), like), rows.layout.columns
-        )
+        trusted = read_trusted("trusted", trusted, rows.layout.template(), rows.layout.columns)
         failure_probability /= 2  # the list and the trusted rows share it
     kept_rows = sample_size(rows, alpha)
     span = span_of(rows.x.shape[1], kept_rows)

@@ -1,4 +1,4 @@
-"""ListReduction (Proposition B.1): a short list from the polished estimates and the leaves' own means."""
+"""ListReduction (Proposition B.1): a short list from the search's estimates and the leaves' own means."""
 
 import equinox as eqx
 import jax

@@ -5,10 +5,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxld._core.linalg import divide, root, squared_norm
+from jaxld._core.linalg import divide, dot, normalise, root, squared_norm
 from jaxld._core.stats import chi_square_bound
 
 STRAY = 4  # median distances from the trusted rows' median; even on a line, a Gaussian's row is that far once in 140
+TIED = 2  # standard errors of the trusted mean, along the gap between two candidates
 EVENTS = 3  # the bounds along directions, on the length and from the rows' own scatter share the failure probability
 
 
@@ -36,14 +37,20 @@ def without_strays(x: Float[Array, "rows dim"], sigma: Array) -> Bool[Array, " r
 
 
 def choose(
-    means: Float[Array, "k dim"], spreads: Float[Array, " k"], valid: Bool[Array, " k"], trusted: Trusted
+    means: Float[Array, "k dim"],
+    valid: Bool[Array, " k"],
+    x: Float[Array, "rows dim"],
+    used: Bool[Array, " rows"],
+    scores: Float[Array, "k rows"],
 ) -> Int[Array, ""]:
-    """The candidate nearest to the trusted mean. Junk sets the spreads, so they only decide among near ties."""
-    dim, squares = means.shape[1], jnp.where(valid, squared_norm(means - trusted.mean), jnp.inf)
-    nearest = jnp.argmin(squares)
-    tied = squared_norm(means - means[nearest]) <= divide(trusted.scatter, dim * trusted.rows * (trusted.rows - 1))
-    misfit = (squares + trusted.scatter / trusted.rows) / spreads**2 + 2 * dim * jnp.log(spreads)
-    return jnp.where((tied & valid).sum() > 1, jnp.argmin(jnp.where(tied & valid, misfit, jnp.inf)), nearest)
+    """The candidate nearest to the trusted mean. Junk sets the shapes behind `scores`, which decide only ties."""
+    trusted = Trusted.of(x, used)
+    nearest = jnp.argmin(jnp.where(valid, squared_norm(means - trusted.mean), jnp.inf))
+    gaps, offsets = means - means[nearest], jnp.where(used[:, None], x - trusted.mean, 0)
+    noise = divide(squared_norm(dot(normalise(gaps), offsets.T)), trusted.rows * (trusted.rows - 1))
+    tied = valid & (squared_norm(gaps) <= TIED**2 * noise)
+    best = jnp.argmax(jnp.where(tied, jnp.sum(scores, axis=1, where=used), -jnp.inf))
+    return jnp.where(tied[best], best, nearest)
 
 
 def error_bound(

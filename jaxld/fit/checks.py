@@ -15,6 +15,7 @@ from jaxld.fit.em import Fit
 from jaxld.fit.space import Space
 
 RUN = 256  # rows among which all pairs are compared
+SHELL = 5  # times as wide as the tightest group; in many dimensions, like groups surround each other too
 ABOUT = 0.1  # nats for each row; a Gaussian beats the best uniform by 0.18 in each dimension, and more in its tails
 SIGNIFICANT = 5  # standard errors, for the worst of many groups
 
@@ -29,9 +30,13 @@ def check(batch: Batch, space: Space, fit: Fit, owner: Int[Array, " cells"]) -> 
     label = jnp.where(batch.evidence > 0, jnp.append(owner, slots)[fit.label], slots)
     offsets = space.rows.points - centres[label]
     scatter = jax.ops.segment_sum(batch.evidence * squared_norm(offsets), label, slots)
-    widest = jnp.argmax(jnp.where(heavy, divide(scatter, count), 0))
-    others = heavy & (jnp.arange(slots) != widest)
-    space, fit, flat = _without_plateau(batch, space, fit, owner == widest, centres, others)
+    squares = divide(scatter, count)
+    tightest = jnp.argmin(jnp.where(heavy, squares, jnp.inf))
+    # Scattered junk may have come apart into shells about the real groups.
+    shell = squares > jnp.maximum(SHELL**2 * squares[tightest], squared_norm(centres - centres[tightest]))
+    wide = shell | (jnp.arange(slots) == jnp.argmax(jnp.where(heavy, squares, 0)))
+    others = heavy & ~wide
+    space, fit, flat = _without_plateau(batch, space, fit, wide[owner], centres, others)
     heavy = jnp.where(flat, others, heavy)
     wanted = heavy & (cells.residual <= batch.dim * (SLACK * batch.widest) ** 2)
     return space, fit, heavy.any() & (jnp.all(~wanted | _is_round(batch, offsets, label, count)) | (batch.dim == 1))

@@ -1,5 +1,7 @@
 """The last EM, with one cell for each group; after meeting a required count, or following trusted rows."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int
@@ -45,6 +47,8 @@ def fit_classes(
         label, missing = _split_up_to(count, batch, space, label, slots)
 
     def run(space: Space, fit: Fit, steps: ArrayLike) -> Fit:
+        if count:  # a cell that must cover several groups fits them poorly, but that does not make them junk
+            space = dataclasses.replace(space, background=space.background - jnp.where(label < slots, 1e3, 0))
         return jax.lax.fori_loop(
             0, steps, lambda _, fit: em_step(batch, space, fit, tails=tails, selective=False), fit.in_space(space)
         )

@@ -29,7 +29,7 @@ class Subspace(eqx.Module):
     def project(self, x: Any) -> Float[Array, "rows rank"]:
         """The rows' coordinates in the subspace."""
         layout = self.layout
-        like, columns = (layout.restore(self.basis[:0]), layout.columns) if layout else (self.basis, ())
+        like, columns = (layout.template(), layout.columns) if layout else (self.basis, ())
         return for_each_row(_coordinates, self, rows_like(x, like, columns))
 
     def lift(self, coordinates: Float[Array, "rows rank"]) -> Float[Array, "rows dim"]:
