@@ -35,15 +35,15 @@ class Entries(eqx.Module):
 
 
 def without_duplicates(entries: Entries, limit: ArrayLike) -> Entries:
-    """The first `limit` entries that do not all but coincide with a wider one of their sigma."""
-    means, sigmas, spreads = jax.lax.stop_gradient((entries.means, entries.sigmas, entries.spreads))
-    index = jnp.arange(len(means))
+    """The first `limit` entries, less each union that all but coincides with a group.
+
+    The groups themselves all stay. Each has its own rows, even where one wide column makes their means seem close.
+    """
+    means, is_group = jax.lax.stop_gradient(entries.means), entries.shape >= 0
 
     def drop_beside(i: Array, valid: Array) -> Array:
-        near = (squared_norm(means - means[i]) <= (DUPLICATE * sigmas) ** 2) & (sigmas == sigmas[i])
-        return valid & ~(
-            valid[i] & near & ((spreads <= spreads[i]) | entries.steered[i]) & (index != i) & ~entries.steered
-        )
+        near = squared_norm(means - means[i]) <= (DUPLICATE * entries.sigmas) ** 2
+        return valid & ~(is_group[i] & ~is_group & near & (entries.sigmas == entries.sigmas[i]))
 
     valid = jax.lax.fori_loop(0, entries.valid.sum(), drop_beside, entries.valid)
     return entries.only(valid & (jnp.cumsum(valid) <= limit))
