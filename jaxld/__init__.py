@@ -1,17 +1,19 @@
 """Find the truth when most of the data is junk: list-decodable means and robust mixtures, in JAX."""
 
 from jaxld._core.result import Status
-from jaxld.decode import Candidates, Tree, list_decode
+from jaxld.decode import Candidates, Certificate, Tree, certify, list_decode
 from jaxld.mean import RobustMean, robust_mean
 from jaxld.mixture import Mixture, SphericalMixture, learn_mixture
 
 __all__ = [
     "Candidates",
+    "Certificate",
     "Mixture",
     "RobustMean",
     "SphericalMixture",
     "Status",
     "Tree",
+    "certify",
     "learn_mixture",
     "list_decode",
     "robust_mean",

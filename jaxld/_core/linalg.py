@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+HUGE = 1e12  # units; sums of squares stay far inside float32's range
 LANCZOS_STEPS = 32
 
 
@@ -27,6 +28,11 @@ def divide(a: Array, b: Array) -> Array:
 def root(square: Array) -> Array:
     """The square root, and zero with a zero derivative where `square` is not positive."""
     return jnp.where(square > 0, jnp.sqrt(jnp.where(square > 0, square, 1)), 0)
+
+
+def rounding(x: Float[Array, "... dim"]) -> Float[Array, "..."]:
+    """How far rounding may have moved each point."""
+    return 4 * jnp.finfo(x.dtype).eps * root(squared_norm(x))
 
 
 def normalise(x: Float[Array, "... dim"]) -> Float[Array, "... dim"]:

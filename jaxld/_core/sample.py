@@ -2,21 +2,20 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from jaxld._core.linalg import dot
+from jaxld._core.linalg import HUGE, divide, dot
 from jaxld._core.result import Status
 from jaxld._core.rows import Rows
+from jaxld._core.shapes import Shapes
 from jaxld._core.sharding import replicate
 from jaxld._core.stage import bucket, stage
 from jaxld._core.stats import quantile
 
-HUGE = 1e12  # units; sums of squares stay far inside float32's range
 LARGE = 1e9  # units; a Gaussian with some of its rows below this has none above HUGE
 MANY_COLUMNS = 256
 NEARLY_ALL = 0.98  # of a group's weight
@@ -54,7 +53,7 @@ class Frame(eqx.Module):
     def lift(self, x: Array) -> Array:
         return x if self.basis is None else dot(x, self.basis.T)
 
-    def lift_shapes(self, shapes: Any) -> Any:
+    def lift_shapes(self, shapes: Shapes) -> Shapes:
         if self.basis is None:
             return shapes
         return dataclasses.replace(shapes, units=jnp.ones(self.dim), basis=self.lift(shapes.basis))
@@ -69,7 +68,11 @@ class Sample(eqx.Module):
     step: Float[Array, ""]  # a row of weight w was drawn with probability w / step; zero if all were kept
     sigma: Float[Array, ""] | None
     frame: Frame
-    whole: bool = eqx.field(static=True)  # whether it begins with all of the caller's rows
+
+    def as_given(self, rows: Rows) -> tuple[Float[Array, "size dim"], Float[Array, " size"]]:
+        """These rows in the caller's columns, and their weights, with the derivatives of `rows`."""
+        x, weight = self.frame.clean(*jax.tree.map(lambda array: array[self.index], (rows.x, rows.weight)))
+        return x, weight * jax.lax.stop_gradient(divide(self.weight, weight))
 
 
 def sample_size(rows: Rows, share: float) -> int:
@@ -135,7 +138,7 @@ def take_sample(
         frame = dataclasses.replace(frame, basis=jnp.linalg.qr(x.T)[0])
     extra = max(bucket(size, 1 if size <= 4096 else 4), 256) - size if padded else 0
     x = jnp.pad(frame.project(x), ((0, extra), (0, 0)))
-    return Sample(x, jnp.pad(weight, (0, extra)), jnp.pad(index, (0, extra)), step, sigma, frame, size == len(given))
+    return Sample(x, jnp.pad(weight, (0, extra)), jnp.pad(index, (0, extra)), step, sigma, frame)
 
 
 def _magnitudes(x: Float[Array, "rows dim"]) -> Float[Array, " rows"]:

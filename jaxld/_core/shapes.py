@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxld._core.linalg import dot, root, squared_norm
-from jaxld._core.sample import HUGE
+from jaxld._core.linalg import HUGE, dot, root, squared_norm
 
 PREFIX = "shape_"  # of the fields' names in a saved result
 ROUNDING = 0.01  # of a squared distance: what may seem to lie across a basis that spans the rows
@@ -95,6 +94,19 @@ class Shapes(eqx.Module):
         along, deviations = dot(noise, self.basis.T), jnp.sqrt(self.residuals)[label, None]
         stretched = dot(along[:, None], self.axes[label])[:, 0] - deviations * along
         return (deviations * noise + dot(stretched, self.basis)) * self.units
+
+    def whiten(self, y: Float[Array, "rows dim"]) -> Float[Array, "rows dim"]:
+        """The inverse of `colour`, for a single shape."""
+        along = dot(y := y / self.units[None], self.basis.T)
+        across = jnp.where(self.rank < len(self.units), y - dot(along, self.basis), 0) / jnp.sqrt(self.residuals)
+        return across + dot(dot(along, (self.axes / squared_norm(self.axes)[:, None]).T), self.basis)
+
+    def widest(self) -> Float[Array, ""]:
+        """An upper bound on a single shape's standard deviation in any direction."""
+        across = jnp.where(self.rank < len(self.units), self.residuals, 0)
+        along = dot(self.axes, self.basis)
+        by_units = self.units.max() * jnp.sqrt(jnp.maximum(squared_norm(along).max(initial=0), across))
+        return jnp.minimum(by_units, len(self.units) ** 0.5)  # the variances sum to the dimension
 
     def matrices(self, view: Float[ArrayLike, "size dim"] | None = None) -> Float[Array, "k size size"]:
         """The covariances, or those of the rows' products with `view`."""

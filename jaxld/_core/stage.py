@@ -13,8 +13,8 @@ PROGRAMS = 80
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def stage(*static: str) -> Callable[[Function], Function]:
-    """Jit a function. The arguments named `static` are compile-time constants."""
+def stage(*static: str, donate: tuple[str, ...] = ()) -> Callable[[Function], Function]:
+    """Jit a function. The arguments named `static` are compile-time constants, and those in `donate` are used up."""
 
     def decorate(function: Function) -> Function:
         @functools.wraps(function)
@@ -23,7 +23,7 @@ def stage(*static: str) -> Callable[[Function], Function]:
             constants = tuple((name, named.pop(name)) for name in static)
             leaves, structure = jax.tree.flatten(named)
             shapes = tuple(leaf.shape if eqx.is_array(leaf) else () for leaf in leaves)
-            return _program(function, constants, structure, shapes)(**named)
+            return _program(function, constants, donate, structure, shapes)(**named)
 
         return cast(Function, call)
 
@@ -31,9 +31,13 @@ def stage(*static: str) -> Callable[[Function], Function]:
 
 
 @functools.lru_cache(PROGRAMS)
-def _program(function: Callable[..., Any], constants: tuple[tuple[str, Any], ...], *_signature: Any) -> Any:
+def _program(
+    function: Callable[..., Any], constants: tuple[tuple[str, Any], ...], donate: tuple[str, ...], *_signature: Any
+) -> Any:
     # JAX holds its programs only as long as the function that they were compiled from.
-    return jax.jit(functools.wraps(function)(lambda **named: function(**named, **dict(constants))))
+    return jax.jit(
+        functools.wraps(function)(lambda **named: function(**named, **dict(constants))), donate_argnames=donate
+    )
 
 
 def bucket(size: float, steps: int = 1) -> int:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxld._core.linalg import divide, dot, root, squared_norm
+from jaxld._core.linalg import divide, dot, root, rounding
 from jaxld._core.result import Status, first_problem
 from jaxld._core.rows import Rows
 from jaxld._core.sample import Sample
@@ -14,9 +14,9 @@ from jaxld._core.shapes import Shapes, gate
 from jaxld._core.sharding import replicate
 from jaxld._core.stage import stage
 from jaxld.decode.candidates import Candidates
-from jaxld.decode.drivers import Forest
-from jaxld.decode.radii import certify
+from jaxld.decode.radii import radii_from
 from jaxld.decode.reduction import Entries, leaves_to_keep, without_duplicates
+from jaxld.decode.walk import Forest
 from jaxld.multifilter import Tails
 
 FEWEST_INLIERS = 2.5  # without sigma: two rows give one distance, which may be any share of their spread
@@ -51,28 +51,26 @@ def assemble(
     leaves = leaves.only(leaves_to_keep(*listed, forest.leaves, leaves.valid, loose, limit))
     everything = jax.tree.map(lambda *parts: jnp.concatenate(parts), polished, leaves)
     entries = everything.heaviest(length)
+    blur = rounding(located(entries))
 
-    radii = certify(located(entries), entries.sigmas, entries.valid, forest)
-    too_wide = jnp.any(entries.valid & (radii > entries.sigmas * tails.widest_radius()))
+    radii = radii_from(forest, located(entries), entries.sigmas, entries.valid, frame)
+    too_wide = jnp.any(entries.valid & jnp.isfinite(radii) & (radii - blur > entries.sigmas * tails.widest_radius()))
     too_few = sample.sigma is None and alpha * jnp.sum(sample.weight > 0) < FEWEST_INLIERS * sample.weight.sum()
     problems = frame.problems | {
         Status.TOO_FEW_ROWS: too_few,
         Status.NO_GROUP: forest.count == 0,
         Status.SIZE_TOO_SMALL: everything.valid.sum() > length,
-        Status.OUT_OF_STEPS: ~forest.complete | too_wide,
+        Status.OUT_OF_STEPS: ~forest.complete | too_wide | jnp.any(forest.real & jnp.isinf(forest.leaves.radius)),
     }
-    # A candidate that no leaf reaches is ruled out, and claims nothing. Nor does any if real rows may have gone unseen.
-    rounding = 4 * jnp.finfo(radii.dtype).eps * root(squared_norm(located(entries)))
-    radii = jnp.where((radii > 0) & frame.sound & ~frame.overflowed & ~jnp.asarray(too_few), radii + rounding, jnp.inf)
+    radii = jnp.where(too_few, jnp.inf, radii)
     result = Candidates(
         means=rows.layout.restore(entries.means * frame.unit),
         radii=jnp.where(entries.valid, radii, radii[0]) * frame.unit,
         sigmas=entries.sigmas * frame.unit,
         support=jnp.where(entries.valid, entries.support, 0),
         valid=entries.valid,
-        spreads=jnp.maximum(entries.spreads, rounding / frame.dim**0.5 + 1e-12 + 1e-6 * entries.thresholds)
-        * frame.unit,
-        thresholds=jnp.maximum(entries.thresholds, 2 * rounding) * frame.unit,
+        spreads=jnp.maximum(entries.spreads, blur / frame.dim**0.5 + 1e-12 + 1e-6 * entries.thresholds) * frame.unit,
+        thresholds=jnp.maximum(entries.thresholds, 2 * blur) * frame.unit,
         shapes=shapes and frame.lift_shapes(shapes.with_spheres(1).take(entries.shape)),
         heavy_tails=jnp.asarray(tails.heavy),
         columns=rows.layout.columns,
@@ -88,10 +86,8 @@ def _leaf_entries(rows: Rows, sample: Sample, forest: Forest, unexplained: Float
     def weigh(i: Array, support: Array) -> Array:
         return support.at[i].set(jnp.sum(jnp.unpackbits(leaves.member[i], count=len(unexplained)) * unexplained))
 
-    x, weight = frame.clean(*jax.tree.map(lambda array: array[sample.index], (rows.x, rows.weight)))
-    weight *= jax.lax.stop_gradient(divide(sample.weight, weight))
     return Entries(
-        means=_as_average(frame.lift(leaves.mean), leaves.member, x, weight),
+        means=_as_average(frame.lift(leaves.mean), leaves.member, *sample.as_given(rows)),
         sigmas=leaves.sigma,
         support=jax.lax.fori_loop(0, forest.count, weigh, jnp.zeros_like(leaves.mass)),
         valid=forest.real,

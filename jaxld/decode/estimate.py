@@ -10,16 +10,15 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from jaxld._core import arguments
 from jaxld._core.result import warn_unless_ok, with_length
 from jaxld._core.rows import read_rows
-from jaxld._core.sample import Sample, sample_size, span_of, take_sample
+from jaxld._core.sample import Sample, take_sample
 from jaxld._core.sharding import with_automatic_axes
 from jaxld._core.stage import bucket, stage
 from jaxld.decode.assemble import assemble
 from jaxld.decode.candidates import Candidates, read_trusted, with_trusted_radius
-from jaxld.decode.forest import grow_forest, tails_of
+from jaxld.decode.certification import Settings, confine
 from jaxld.decode.proposals import propose
 from jaxld.decode.selection import without_strays
 from jaxld.fit import search
-from jaxld.multifilter.spectral import check_degree, default_degree
 
 MOST_HINTS = 256  # more trusted rows shrink the radius, but steer no better
 
@@ -46,7 +45,7 @@ def list_decode(
     other rows are, the true mean is within `radii[i]` of its nearest candidate `i`, except with probability
     `failure_probability`. Without `sigma`, junk can offer any scale, so it is within the radius of some candidate,
     which need not be the nearest. Junk may be added but may not replace chosen real rows, and weights may not depend
-    on the real rows' values. docs/algorithm.md says which steps of this are proved and which are calibrated.
+    on the real rows' values. docs/algorithm.md has the proof.
 
     Args:
         x: rows, as an array of shape (rows, dim) or (rows,), or a pytree of arrays with a common leading axis.
@@ -66,39 +65,32 @@ def list_decode(
         progress: show a progress bar, unless `size` is given.
     """
     alpha, sigma = arguments.check_share("alpha", alpha), arguments.check_sigma(sigma)
-    size, degree = arguments.check_size(size), arguments.optional_count("degree", degree)
-    failure_probability = arguments.check_failure_probability(failure_probability)
-    if tails not in ("gaussian", "heavy"):
-        raise ValueError(f'tails must be "gaussian" or "heavy", not {tails!r}.')
+    size = arguments.check_size(size)
     rows = read_rows(x, sample_weight, alpha)
+    settings = Settings.of(rows, alpha, degree, tails, failure_probability)
     if trusted is not None:
         if not polish:
             raise ValueError("trusted rows steer the search, which polish=False leaves out. Use select on the result.")
         trusted = read_trusted("trusted", trusted, rows.layout.template(), rows.layout.columns)
-        failure_probability /= 2  # the list and the trusted rows share it
-    kept_rows = sample_size(rows, alpha)
-    span = span_of(rows.x.shape[1], kept_rows)
-    degree = degree or default_degree(kept_rows, span, alpha)
-    check_degree(degree, span)
+        settings = settings._replace(failure_probability=settings.failure_probability / 2)  # half for their radius
 
     keys = list(jax.random.split(key, 4))
-    sample = take_sample(rows, alpha, sigma, kept_rows, keys[0], padded=True)
+    sample = take_sample(rows, alpha, sigma, settings.sample_size, keys[0], padded=True)
     arguments.require_size_if_traced(size, (sample, trusted))
-    proposed, sigmas = None, None
+    proposed = None
     if polish or sigma is None:
         hints = None if trusted is None else _as_hints(sample, trusted)
-        groups = search(rows, sample, alpha, keys[1], listing=True, hints=hints, trusted=trusted is not None)
+        groups = search(rows, sample, alpha, keys[1], listing=True, trusted=hints)
         entries, sigmas, unexplained = propose(sample, groups, alpha, trusted is not None, keys[2])
         proposed = (entries, unexplained, groups.classes.shapes) if polish else None
+    else:
+        sigmas = jnp.atleast_1d(sample.sigma)
 
-    model = tails_of(sample, alpha, failure_probability, tails == "heavy")
-    forest, tree = grow_forest(
-        sample, sigmas, model, alpha, degree, keys[3], compiled=size is not None, progress=progress
-    )
+    forest, model, tree = confine(sample, sigmas, settings, keys[3], compiled=size is not None, progress=progress)
     length = min(size or arguments.LARGEST_SIZE, bucket(4 / alpha + 8))
     result = assemble(rows, sample, forest, proposed, model, alpha, length)
     if trusted is not None:
-        result = with_trusted_radius(result, failure_probability, trusted)
+        result = with_trusted_radius(result, settings.failure_probability, trusted)
     result = dataclasses.replace(with_length(result, size), tree=tree)
     warn_unless_ok(result, rows.x, rows.layout.columns)
     return result

@@ -1,30 +1,33 @@
 """The multifilter trees of a sample, one for each root at each guess of sigma."""
 
-from typing import Any
-
 import jax
-import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from tqdm import tqdm
 
 from jaxld._core.sample import Sample
-from jaxld._core.stage import bucket
-from jaxld.decode.drivers import Forest, run_compiled, run_worklist
-from jaxld.decode.naive import naive_clustering
-from jaxld.decode.proposals import propose
+from jaxld._core.stage import bucket, stage
+from jaxld.decode.naive import Roots, naive_clustering
 from jaxld.decode.tree import Tree
-from jaxld.fit import Groups
+from jaxld.decode.walk import Forest, Problem, run_compiled, run_worklist
 from jaxld.multifilter import Tails
 
+LANE_NUMBERS = 2**26  # in the copies of the sample that one batch of steps makes
 
-@jax.jit(static_argnames="heavy")
-def tails_of(sample: Sample, alpha: float, failure_probability: float = 1e-3, heavy: bool = False) -> Tails:
+
+@stage("heavy")
+def tails_of(sample: Sample, alpha: ArrayLike, failure_probability: ArrayLike, heavy: bool) -> Tails:
     return Tails.of(sample.weight, alpha, sample.frame.dim, failure_probability, step=sample.step, heavy=heavy)
+
+
+def plant(sample: Sample, guesses: Float[Array, " guesses"], tails: Tails, alpha: float, key: PRNGKeyArray) -> Roots:
+    probed = min(len(sample.x), max(8192, bucket(160 / alpha, 4)))  # the density test then knows a weight to 8%
+    capacity = _capacity(sample, alpha)
+    return naive_clustering(sample.x, sample.weight, guesses, tails, key, capacity=capacity, batch_size=probed)
 
 
 def grow_forest(
     sample: Sample,
-    guesses: Float[Array, " guesses"] | None,
+    roots: Roots,
     tails: Tails,
     alpha: float,
     degree: int,
@@ -33,26 +36,24 @@ def grow_forest(
     compiled: bool,
     progress: bool = False,
 ) -> tuple[Forest, Tree | None]:
-    """The leaves, and the record of the search unless it is `compiled`. `guesses` may be left out with a sigma."""
-    sigmas: Any = sample.sigma[None] if guesses is None and sample.sigma is not None else guesses
-    root_key, key = jax.random.split(key)
-    capacity = min(bucket(4 / alpha + 16), 1024) * (2 if sample.sigma is None else 1)
-    probed = min(len(sample.x), max(8192, bucket(160 / alpha, 4)))  # the density test then knows a weight to 8%
-    roots = naive_clustering(sample.x, sample.weight, sigmas, tails, root_key, capacity=capacity, batch_size=probed)
-    problem = sample.x, sample.weight, roots, tails, key
+    """The leaves, and the record of the walk unless it is `compiled`."""
+    problem = Problem(sample.x, sample.weight, roots, tails, key)
+    limits = degree, _capacity(sample, alpha), _lanes(sample, degree)
     if compiled:
-        return run_compiled(*problem, degree=degree, capacity=capacity), None
-    with tqdm(desc="list_decode", unit=" subsets", disable=not progress) as bar:
-        return run_worklist(
-            *problem, degree=degree, capacity=capacity, unit=float(sample.frame.unit), on_step=bar.update
-        )
+        return run_compiled(problem, *limits), None
+    with tqdm(desc="multifilter", unit=" subsets", disable=not progress) as bar:
+        return run_worklist(problem, *limits, float(sample.frame.unit), bar.update)
 
 
-def tree_hints(
-    sample: Sample, groups: Groups, share: float, degree: int, key: PRNGKeyArray
-) -> Float[Array, "hints dim"]:
-    """The means of the leaves, at the scales of the search's groups; NaN where there are fewer."""
-    scale_key, key = jax.random.split(key)
-    sigmas = propose(sample, groups, share, False, scale_key)[1]
-    forest = grow_forest(sample, sigmas, tails_of(sample, share), share, degree, key, compiled=True)[0]
-    return jnp.where(forest.real[:, None], forest.leaves.mean, jnp.nan)
+def _capacity(sample: Sample, alpha: float) -> int:
+    return min(bucket(4 / alpha + 16), 1024) * (2 if sample.sigma is None else 1)
+
+
+def _lanes(sample: Sample, degree: int) -> int:
+    """How many nodes of the guesses' trees are stepped together. A CPU pays in full for a lane that is left empty.
+
+    Under vmap every node would pay for a higher degree, which few need.
+    """
+    if sample.sigma is not None or degree > 1:
+        return 1
+    return max(min(2 if jax.default_backend() == "cpu" else 8, LANE_NUMBERS // sample.x.size), 1)

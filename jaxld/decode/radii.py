@@ -4,14 +4,24 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxld._core.linalg import dot, root, squared_norm
-from jaxld.decode.drivers import Forest
+from jaxld._core.linalg import dot, root, rounding, squared_norm
+from jaxld._core.sample import Frame
+from jaxld.decode.walk import Forest
 from jaxld.multifilter import Leaf
 
 SLICES = 16
 
 
-def certify(
+def radii_from(
+    forest: Forest, means: Float[Array, "k dim"], sigmas: Float[Array, " k"], valid: Bool[Array, " k"], frame: Frame
+) -> Float[Array, " k"]:
+    """The radii in working units. `means` may have more coordinates than the leaves, which are zero in those."""
+    radii = largest_bounds(means, sigmas, valid, forest)
+    # A candidate that no leaf reaches is ruled out, and claims nothing. Nor does any if real rows may have gone unseen.
+    return jnp.where((radii > 0) & frame.sound & ~frame.overflowed, radii + rounding(means), jnp.inf)
+
+
+def largest_bounds(
     means: Float[Array, "k dim"], sigmas: Float[Array, " k"], valid: Bool[Array, " k"], forest: Forest
 ) -> Float[Array, " k"]:
     """Each candidate's largest bound over the leaves that can reach its Voronoi cell; else zero.
@@ -19,14 +29,17 @@ def certify(
     A leaf is shared out among the candidates of its sigma or more, so that a tight clump of junk never has to answer
     for wider rows. This holds for any list at all: polishing, merging and dropping cannot break the guarantee.
     """
+    extra = (0, means.shape[1] - forest.leaves.mean.shape[1])
 
     def add(i: Array, radii: Array) -> Array:
         leaf: Leaf = jax.tree.map(lambda field: field[i], forest.leaves)
+        offsets, axes = means - jnp.pad(leaf.mean, extra)[None], jnp.pad(leaf.axes, ((0, 0), extra))
         in_cylinder = jax.vmap(_bound, (None, None, None, 0, 0, 0))
         wide = valid & (sigmas >= leaf.sigma)
         wide = jnp.where(wide.any(), wide, valid)  # a list that was cut short may have none
-        bounds = in_cylinder(means - leaf.mean, wide, leaf.radius, leaf.axes, leaf.spans, leaf.widths).min(0)
-        bounds = jnp.where(jnp.isfinite(leaf.radius), bounds, jnp.inf)
+        bounds = in_cylinder(offsets, wide, leaf.radius, axes, leaf.spans, leaf.widths).min(0)
+        in_ball = leaf.radius + root(jnp.min(squared_norm(offsets), where=wide, initial=jnp.inf))
+        bounds = jnp.where(jnp.isfinite(leaf.radius), jnp.minimum(bounds, in_ball), jnp.inf)
         return jnp.where(wide, jnp.maximum(radii, bounds), radii)
 
     return jax.lax.fori_loop(0, forest.count, add, jnp.where(sigmas >= forest.skipped_from, jnp.inf, 0))
@@ -53,5 +66,5 @@ def _bound(
     sideways = root(squared_norm(across - across[best, None]))
     pull = lead * middle[:, None] + jnp.abs(lead) * half + sideways * disc[:, None]
     lengths = squared_norm(offsets)
-    reached = 2 * pull >= lengths - lengths[best, None]
+    reached = 2 * pull >= (1 - 1e-5) * lengths - lengths[best, None]  # a tie that rounding could decide goes to both
     return jnp.where(reached, jnp.sqrt(farthest.min(1))[:, None], 0).max(0)

@@ -10,7 +10,8 @@ from jaxld._core.stats import chi_square_bound
 
 STRAY = 4  # median distances from the trusted rows' median; even on a line, a Gaussian's row is that far once in 140
 TIED = 2  # standard errors of the trusted mean, along the gap between two candidates
-EVENTS = 3  # the bounds along directions, on the length and from the rows' own scatter share the failure probability
+EVENTS = 4  # the bound along directions and the three on the length share the failure probability
+TILTS = (0.1, 0.3, 0.6, 0.85)  # of Chernoff's bound from the scatter and sigma; each gives a bound
 
 
 class Trusted(NamedTuple):
@@ -75,6 +76,7 @@ def error_bound(
     noise = sigmas / jnp.sqrt(count)
     along = noise * jnp.sqrt(jnp.where(heavy, length / chance, 2 * jnp.log(length / chance)))
     overall = noise * jnp.sqrt(jnp.where(heavy, dim / chance, chi_square_bound(dim, -jnp.log(chance))))
+    overall = jnp.where(heavy | (count < 2), overall, jnp.minimum(overall, _by_scatter(trusted, sigmas, chance)))
 
     squares, gaps = squared_norm(means - trusted.mean), root(squared_norm(means - means[chosen]))
     distance = root(squares)
@@ -91,3 +93,11 @@ def error_bound(
     alone = trusted.scatter / freedom * jnp.expm1(2 * jnp.log(jnp.sqrt(count) / chance) / freedom)
     alone = jnp.where((trusted.scatter > 0) & ~heavy, distance[chosen] + jnp.sqrt(alone), jnp.inf)
     return jnp.where(count > 0, jnp.minimum(by_list, alone), jnp.inf)
+
+
+def _by_scatter(trusted: Trusted, sigmas: Float[Array, " k"], chance: ArrayLike) -> Float[Array, " k"]:
+    """The trusted mean's error. Measured rows spread by sigma in few directions; their scatter shows how many."""
+    tilts = jnp.asarray(TILTS)[:, None]
+    share = jnp.expm1(-jnp.log1p(-tilts) / (trusted.rows - 1))
+    squares = (share * trusted.scatter + 2 * sigmas[None] ** 2 * (jnp.log(len(TILTS)) - jnp.log(chance))) / tilts
+    return jnp.sqrt(squares.min(0) / trusted.rows)

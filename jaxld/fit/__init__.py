@@ -3,8 +3,10 @@
 Nothing here is proved, and nothing needs to be. The search proposes means, and the radii hold for any list.
 """
 
+from jaxld.fit.averages import Averages
 from jaxld.fit.batch import batch_size
 from jaxld.fit.cells import FEWEST, HEAVY, SLACK
+from jaxld.fit.gaussians import Gaussians
 from jaxld.fit.search import Groups, search
 
-__all__ = ["FEWEST", "HEAVY", "SLACK", "Groups", "batch_size", "search"]
+__all__ = ["FEWEST", "HEAVY", "SLACK", "Averages", "Gaussians", "Groups", "batch_size", "search"]

@@ -23,7 +23,7 @@ TIED = 0.01  # of a column's pilot rows; fewer ties can be chance
 
 class Batch(eqx.Module):
     x: Float[Array, "rows dim"]  # less `constant`
-    index: Int[Array, " rows"]  # in the sample, which lacks the hints that come last
+    index: Int[Array, " rows"]  # in the sample, which lacks the trusted rows that come last
     weight: Float[Array, " rows"]  # shares of the caller's total
     evidence: Float[Array, " rows"]  # at most 1: a heavy row is no better evidence of a group than a usual one
     copies: Float[Array, ""]  # how often a row is repeated
@@ -50,24 +50,19 @@ def batch_size(rows: int, share: float) -> int:
 
 @stage("size")
 def take_batch(
-    sample: Sample,
-    share: ArrayLike,
-    hints: Float[Array, "hints dim"] | None,
-    counted: bool,
-    size: int,
-    key: PRNGKeyArray,
+    sample: Sample, share: ArrayLike, trusted: Float[Array, "trusted dim"] | None, size: int, key: PRNGKeyArray
 ) -> tuple[Batch, Float[Array, "pilot dim"], Bool[Array, ""]]:
     """The batch, a pilot of its rows with each column sorted, and whether that has ties.
 
-    The finite `hints` follow the sample's rows. They have no weight, and are evidence only if `counted`.
+    The finite `trusted` rows follow the sample's. They are evidence, but have no weight.
     """
     index, weight, _ = draw(sample.weight, size, key)
     x, index, weight = replicate((sample.x[index], index, weight), sample.x)
     evidence = jnp.minimum(divide(weight, quantile(weight, weight, weight.sum() / 4)), 1)
-    more = x[:0] if hints is None else hints
+    more = x[:0] if trusted is None else trusted
     finite = jnp.isfinite(more).all(1)
     x, weight = jnp.concatenate([x, more]), jnp.pad(weight, (0, len(more)))
-    evidence = jnp.concatenate([evidence, jnp.where(finite & counted, 1, 0)])
+    evidence = jnp.concatenate([evidence, jnp.where(finite, 1, 0)])
     present, first = jnp.concatenate([weight[:size] > 0, finite]), x[jnp.argmax(weight)]
     x = jnp.where(present[:, None], x, first)
     varies = jnp.any((x != first) & (evidence[:, None] > 0), axis=0)

@@ -53,7 +53,7 @@ def add_cells(batch: Batch, space: Space, fit: Fit, signs: Float[Array, "rows di
 
 
 def _seeds(batch: Batch, fit: Fit, signs: Array, count: int, turn: Array, phase: Array) -> Int[Array, " count"]:
-    """The hints, and above all rows that are poorly explained, in the cells that have room to hide a group.
+    """The trusted rows, and above all rows that are poorly explained, in the cells that have room to hide a group.
 
     A row is poorly explained if it is far out, or if it lies in nearly the same direction from its centre as another.
     """

@@ -14,7 +14,7 @@ from jaxld._core.rows import Rows
 from jaxld._core.sample import Sample
 from jaxld._core.stage import bucket, stage
 from jaxld.fit.averages import Averages, average
-from jaxld.fit.batch import batch_size, dequantise, take_batch
+from jaxld.fit.batch import Batch, batch_size, dequantise, take_batch
 from jaxld.fit.cells import HEAVY
 from jaxld.fit.checks import check
 from jaxld.fit.classes import fit_classes
@@ -61,8 +61,8 @@ def search(
     count: int | None = None,
     spherical: bool = False,
     listing: bool = False,
-    hints: Float[Array, "hints dim"] | None = None,
-    trusted: bool = False,
+    trusted: Float[Array, "trusted dim"] | None = None,
+    audit: Callable[[Int[Array, " rows"], int], Int[Array, " rows"] | None] | None = None,
     on_stage: Callable[[], object] = lambda: None,
 ) -> Groups:
     """The groups of weight `share` or more, and the lighter ones that must be kept out of them.
@@ -74,14 +74,14 @@ def search(
         count: the number of heavy groups, if valleys are not to decide it.
         spherical: end with spheres in the given units.
         listing: keep touching groups apart even without a valley. `Gaussians.parent` then says which lack one.
-        hints: points at which to propose cells.
-        trusted: the hints are rows of one group, which is to come first.
+        trusted: rows of one group, which is to come first; NaN where there are fewer.
+        audit: given the sample's labels among so many groups with shapes, it may number rows that are to form new ones.
         on_stage: called after each of four stages.
     """
     keys, size = list(jax.random.split(key, 4)), _batch_rows(rows, sample, share)
     slots = _slots(share, count, size)
     least, separation = (LISTED * share, TOUCHING_CLASSES) if listing else (TESTED * share, math.inf)
-    batch, pilot, tied = take_batch(sample, share, hints, trusted, size, keys[0])
+    batch, pilot, tied = take_batch(sample, share, trusted, size, keys[0])
     batch = _either(tied, lambda: dequantise(batch, pilot, keys[1]), lambda: batch)
     on_stage()
 
@@ -92,11 +92,13 @@ def search(
         owner = join(batch, space, fit, Rule(0.0, separation, 0), _singletons(fit))
         return _Spheres(*check(batch, space, fit, owner), owner, likelihood)
 
-    def classes(space: Space, fit: Fit, least: float, owner: Any) -> Gaussians:
+    def classes(space: Space, fit: Fit, least: float, owner: Any, audit: Any = None) -> Gaussians:
         rule = Rule(least, separation, count or 0)
         owner = join(batch, space, fit, rule, owner) if count or least else owner
+        if audit and (found := audit(_labels(sample, batch, fit, owner), fit.slots)) is not None:
+            fit = _with_groups(batch, fit, found)
         parent = join(batch, space, fit, rule._replace(separation=math.inf), owner) if listing else owner
-        return fit_classes(batch, space, fit, owner, parent, count, spherical, trusted, sample.frame.dim)
+        return fit_classes(batch, space, fit, owner, parent, count, spherical, trusted is not None, sample.frame.dim)
 
     def as_spheres() -> Gaussians:
         found = classes(best.space, best.fit, 0.0, best.owner)
@@ -105,7 +107,7 @@ def search(
         return found
 
     def with_shapes() -> Gaussians:
-        return classes(*take_shapes(batch, best.space, best.fit, keys[3]), least, _singletons(best.fit))
+        return classes(*take_shapes(batch, best.space, best.fit, keys[3]), least, _singletons(best.fit), audit)
 
     has_units = sample.sigma is None and sample.frame.basis is None
     best = _in_better_units(spheres, is_traced((batch, key))) if has_units else spheres(False)
@@ -171,3 +173,17 @@ def _packed(fit: Fit, width: int) -> Fit:
     place = jnp.full(fit.slots + 1, width).at[order].set(jnp.where(count > 0, jnp.arange(width), width))
     cells, scores = jax.tree.map(lambda table: table[order], (fit.cells, fit.scores))
     return fit._replace(cells=cells, scores=scores, label=place[fit.label])
+
+
+@stage()
+def _labels(sample: Sample, batch: Batch, fit: Fit, owner: Int[Array, " cells"]) -> Int[Array, " rows"]:
+    label = jnp.where(batch.weight > 0, jnp.append(owner, fit.slots)[fit.label], fit.slots)
+    return jnp.full(len(sample.x), fit.slots).at[batch.index].min(label)
+
+
+@stage()
+def _with_groups(batch: Batch, fit: Fit, found: Int[Array, " rows"]) -> Fit:
+    """Each new group takes a free slot, while there is one."""
+    free, found = jnp.nonzero(fit.cells.counts == 0, size=fit.slots, fill_value=-1)[0], found[batch.index]
+    label = jnp.where((found >= 0) & (free[found] >= 0), free[found], fit.label)
+    return fit._replace(label=label, cells=fit.cells._replace(mass=jax.ops.segment_sum(batch.weight, label, fit.slots)))

@@ -1,22 +1,26 @@
 """`learn_mixture`: the search's heavy groups, as a model in the caller's units."""
 
+import functools
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import ArrayLike, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
 from tqdm import tqdm
 
 from jaxld._core import arguments
-from jaxld._core.linalg import root
+from jaxld._core.linalg import root, rounding
 from jaxld._core.result import Status, first_problem, heaviest_first, warn_unless_ok, with_length
 from jaxld._core.rows import Rows, read_rows
 from jaxld._core.sample import Sample, sample_size, span_of, take_sample
+from jaxld._core.shapes import gate
 from jaxld._core.sharding import replicate, with_automatic_axes
 from jaxld._core.stage import bucket, stage
-from jaxld.decode import tree_hints
-from jaxld.fit import FEWEST, HEAVY, SLACK, Groups, batch_size, search
+from jaxld.fit import FEWEST, HEAVY, SLACK, Averages, Gaussians, batch_size, search
+from jaxld.mixture.audit import spheres_within
+from jaxld.mixture.learner import learn_spheres
 from jaxld.mixture.model import Mixture, SphericalMixture
+from jaxld.mixture.subspace import subspace_rank
 from jaxld.multifilter.spectral import check_degree
 
 
@@ -32,6 +36,7 @@ def learn_mixture(
     degree: int | None = None,
     size: int | None = None,
     sample_weight: Any = None,
+    polish: bool = True,
     progress: bool = False,
 ) -> Mixture | SphericalMixture:
     """Every component that holds at least `min_weight` of the rows, with the rest labelled junk.
@@ -45,10 +50,12 @@ def learn_mixture(
             gives a `SphericalMixture` of the same groups.
         sigma: an upper bound on a component's standard deviation in any direction. Lengths are then Euclidean. By
             default each component has its own scale, and each column its own unit.
-        degree: if given, the multifilter tree runs at this degree, and the search is repeated with its leaves as seeds.
+        degree: of the polynomials that the multifilter trees use; 1 by default.
         size: pad the components to this length, at most 100,000, as `jnp.unique` does. Needed under `jit`, `vmap`
             and `scan`.
         sample_weight: relative weights of the rows; zero means absent.
+        polish: if false, leave the search out and run the paper's learner, which gives a `SphericalMixture`. It needs
+            round components that are far apart, and takes the heaviest `num_components` of those.
         progress: show a progress bar, unless `size` is given.
     """
     share, sigma = arguments.check_share("min_weight", min_weight), arguments.check_sigma(sigma)
@@ -59,43 +66,60 @@ def learn_mixture(
     rows, spherical = read_rows(x, sample_weight, share), covariance == "spherical"
     if count is not None and count > len(rows.x):
         raise ValueError(f"num_components={count} is more than the {len(rows.x)} rows.")
-    kept_rows = sample_size(rows, share) if degree else batch_size(len(rows.x), share)
-    check_degree(degree or 1, span_of(rows.x.shape[1], kept_rows))
+    kept_rows = batch_size(len(rows.x), share) if polish else sample_size(rows, share)
+    span = span_of(rows.x.shape[1], kept_rows)
+    check_degree(degree or 1, span if polish else subspace_rank(share, span))
 
     keys = list(jax.random.split(key, 3))
     sample = take_sample(rows, share, sigma, kept_rows, keys[0], padded=True)
-    arguments.require_size_if_traced(size, sample)
-    with tqdm(
-        desc="learn_mixture", total=4 * (1 + bool(degree)), unit=" stages", disable=not progress or bool(size)
-    ) as bar:
-        options: dict[str, Any] = {"count": count, "spherical": spherical, "on_stage": bar.update}
-        groups = search(rows, sample, share, keys[1], **options)
-        if degree:
-            groups = search(
-                rows, sample, share, keys[1], hints=tree_hints(sample, groups, share, degree, keys[2]), **options
-            )
+    arguments.require_size_if_traced(size, (sample, key))
+    driver = {"compiled": size is not None, "progress": progress}
+    if polish:
+        audit = None if count else functools.partial(spheres_within, sample, share, degree or 1, keys[2], **driver)
+        options = {"count": count, "spherical": spherical, "audit": audit}
+        with tqdm(desc="learn_mixture", total=4, unit=" stages", disable=not progress or bool(size)) as bar:
+            groups = search(rows, sample, share, keys[1], on_stage=bar.update, **options)
+        averages, crowded, classes = groups.averages, groups.crowded, groups.classes
+    else:
+        (averages, crowded), classes = learn_spheres(rows, sample, share, degree or 1, keys[1], **driver), None
     length = min(size or arguments.LARGEST_SIZE, count or bucket(1 / (HEAVY * share)))
-    result = with_length(_assemble(rows, sample, groups, share, count, spherical, length), size)
+    result = _assemble(rows, sample, averages, classes, crowded, share, count, spherical, length)
+    result = with_length(result, size)
     warn_unless_ok(result, rows.x, rows.layout.columns)
     return result
 
 
 @stage("count", "spherical", "length")
 def _assemble(
-    rows: Rows, sample: Sample, groups: Groups, share: ArrayLike, count: int | None, spherical: bool, length: int
+    rows: Rows,
+    sample: Sample,
+    averages: Averages,
+    classes: Gaussians | None,
+    crowded: Array,
+    share: ArrayLike,
+    count: int | None,
+    spherical: bool,
+    length: int,
 ) -> Mixture | SphericalMixture:
-    frame, (means, variances, mass), classes = sample.frame, groups.averages, groups.classes
-    component = (jnp.arange(len(mass)) < count) & (mass > 0) if count else mass >= HEAVY * share
+    """`classes` are the search's, if it ran."""
+    frame, (means, variances, mass) = sample.frame, averages
+    component = mass >= HEAVY * share
+    if classes is None:
+        thresholds = jax.lax.stop_gradient(jnp.maximum(root(gate(frame.dim) * variances), 2 * rounding(means) + 1e-12))
+        component &= jnp.sum(mass[None] > mass[:, None], axis=1) < (count or len(mass))
+    else:
+        thresholds = classes.thresholds
+        component = (jnp.arange(len(mass)) < count) & (mass > 0) if count else component
     if sample.sigma is not None:
         component &= variances <= (SLACK * sample.sigma) ** 2
     order, valid = heaviest_first(mass, component, length)
-    mass, thresholds = jnp.where(valid, mass[order], 0), classes.thresholds[order]
+    mass, thresholds = jnp.where(valid, mass[order], 0), thresholds[order]
     problems = frame.problems | {
         Status.TOO_FEW_ROWS: jnp.sum(sample.weight > 0) < FEWEST,
         Status.NO_GROUP: ~component.any(),
         Status.SIZE_TOO_SMALL: component.sum() > length,
         Status.WRONG_COUNT: count is not None and component.sum() != count,
-        Status.OUT_OF_STEPS: groups.crowded,
+        Status.OUT_OF_STEPS: crowded,
     }
     # Identical rows have no spread, but a density needs one.
     sigmas = jnp.maximum(root(variances[order]), 1e-6 * thresholds)
@@ -107,6 +131,6 @@ def _assemble(
         "code": first_problem(problems),
         "columns": rows.layout.columns,
     }
-    if spherical:
+    if spherical or classes is None:
         return replicate(SphericalMixture(*parameters, **fields), rows.x)
     return replicate(Mixture(*parameters, shapes=frame.lift_shapes(classes.shapes.take(order)), **fields), rows.x)

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from jaxld._core.new_rows import for_each_row, rows_like
+from jaxld._core.arguments import check_eps, check_failure_probability
+from jaxld._core.new_rows import for_each_row, padded, rows_like
 from jaxld._core.result import Result, Status, column_names, is_traced
 from jaxld._core.rows import flatten, refuse_tuple_of_rows
 from jaxld._core.shapes import PREFIX, Shapes, gate, score_rows
 from jaxld._core.stage import stage
+from jaxld.mixture.certification import component_radii
 
 
 class _Model(Result):
@@ -81,6 +83,24 @@ class _Model(Result):
     def sample(self, key: PRNGKeyArray, count: int) -> PyTree[Float[Array, "count ..."]]:
         """Rows drawn from the components, without junk."""
         return _sample(self, key, count)
+
+    def certify(
+        self, fresh_rows: Any, eps: float, *, key: PRNGKeyArray, failure_probability: float = 1e-3
+    ) -> Float[Array, " components"]:
+        """A radius about each of `means`, in the data's units, from rows that had no part in the fit.
+
+        A component's cell is the space within its threshold, and on its side of a plane towards each other component.
+        Suppose that all but a share `eps` of the fresh rows in the cell come from one Gaussian, whose covariance is
+        at most 1.25**2 times the component's. Then that Gaussian's mean is within the radius, except with probability
+        `failure_probability` for all components together. The radius is infinite where the rows are too few, too wide
+        for such a Gaussian, or too crowded at the cell's edge to bound it, and for padding.
+        """
+        chance, means = check_failure_probability(failure_probability), flatten(self.means)[0]
+        x = padded(rows_like(fresh_rows, self.means, self.columns, "fresh_rows"))
+        if not len(means) or not len(x):
+            return jnp.full(len(means), jnp.inf)
+        parameters = means, self.sigmas, self.thresholds, self.weights, self.shapes
+        return component_radii(*parameters, x, check_eps(eps), chance, key)
 
     def covariances(self) -> Float[Array, "components dim dim"]:
         """The components' covariance matrices, over a row's leaves side by side."""

@@ -11,7 +11,7 @@ from jaxld.multifilter.basic import basic_multifilter
 from jaxld.multifilter.certificate import stretch
 from jaxld.multifilter.multilinear import multilinear_multifilter
 from jaxld.multifilter.subset import Cut, Stage, Subset
-from jaxld.polynomials import basis_size, harmonic
+from jaxld.polynomials import harmonic
 
 
 @jax.jit
@@ -27,7 +27,7 @@ def harmonic_multifilter(subset: Subset, tensor: Float[Array, "*dim"], radius: A
     degree = tensor.ndim
     values = map_rows(lambda y: harmonic(tensor, y), subset.y, width=tensor.size // len(tensor))
     values = values[None] / jnp.sqrt(variance_bound(tensor, radius))
-    margins = subset.tails.variance_margins(basis_size(len(tensor), degree))
+    margins = subset.tails.variance_margins(math.comb(subset.tails.dim + degree, degree))
     return cut.otherwise(basic_multifilter(subset, values, margins, Stage.HARMONIC)[0])
 
 

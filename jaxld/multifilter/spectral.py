@@ -12,9 +12,9 @@ from jaxld._core.blocks import sum_rows
 from jaxld._core.linalg import LANCZOS_STEPS, dot, lanczos, squared_norm, top_eigenpairs
 from jaxld._core.stats import covariance
 from jaxld.multifilter.subset import Subset
+from jaxld.multifilter.tails import MAX_DEGREE
 from jaxld.polynomials import basis_size, harmonic, hermite_features, to_tensor
 
-MAX_DEGREE = 8
 MAX_TENSOR = 2**22  # entries
 MAX_DEPTH = 64  # spectral checks of one degree on a path down the tree
 LEADING = 4

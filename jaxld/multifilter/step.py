@@ -9,11 +9,11 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt8
 
 from jaxld._core.linalg import dot, normalise, squared_norm
-from jaxld._core.sharding import replicate
 from jaxld._core.stage import stage
-from jaxld.multifilter.basic import LOW_ODDS, ball_multifilter, linear_multifilter
+from jaxld.multifilter.basic import ball_multifilter, linear_multifilter
 from jaxld.multifilter.certificate import certificate
 from jaxld.multifilter.harmonic import harmonic_multifilter
+from jaxld.multifilter.preference import LOW_ODDS
 from jaxld.multifilter.spectral import spectral_check
 from jaxld.multifilter.subset import Cut, Stage, Subset, Verdict
 from jaxld.multifilter.tails import Tails
@@ -72,13 +72,14 @@ class Leaf(eqx.Module):
     sigma: Float[Array, ""]
     mass: Float[Array, ""]
     variance: Float[Array, ""]  # per coordinate
+    bounds: Float[Array, "2"]  # the spectrum's, at degree 1
     member: UInt8[Array, " bytes"]  # the node's rows as packed bits
 
     @classmethod
     def blank(cls, x: Float[Array, "rows dim"]) -> "Leaf":
         """Zeros in the shapes of a leaf of `x`."""
         rows, dim = x.shape
-        shapes = dim, (), (2, dim), (2, 2), 2, (), (), ()
+        shapes = dim, (), (2, dim), (2, 2), 2, (), (), (), 2
         fields: list[Any] = [*(np.zeros(shape, x.dtype) for shape in shapes), np.zeros(-(-rows // 8), np.uint8)]
         return cls(*fields)
 
@@ -139,6 +140,7 @@ def main_subroutine(
         sigma=node.sigma,
         mass=subset.weight.sum(),
         variance=jnp.sum(subset.shares * squared_norm(subset.y)) * node.sigma**2 / dim,
+        bounds=spectrum.bounds,
         member=jnp.packbits(subset.weight > 0),
     )
 
@@ -149,7 +151,7 @@ def main_subroutine(
         )
         return Node(cut.keep[c], node.sigma, cut.kept[c], node.depth + 1, node.trims + trimmed, *slab)
 
-    return replicate(Outcome(verdict, cut.stage, (child(0), child(1)), leaf), x)  # every process reads it
+    return Outcome(verdict, cut.stage, (child(0), child(1)), leaf)
 
 
 def _towards_outskirts(subset: Subset, axes: Float[Array, "k dim"], key: PRNGKeyArray) -> Float[Array, "2k dim"]:

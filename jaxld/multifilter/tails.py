@@ -1,14 +1,22 @@
 """What the inliers look like along every direction at once. All thresholds come from here (docs/algorithm.md)."""
 
+import dataclasses
+import math
+
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.stats import norm
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxld._core.stats import chi_square_bound
+from jaxld.multifilter.margins import distance_margin, linear_margin, lipschitz_margin, polynomial_margin
 
 LEVELS = (0.5, 0.35, 0.25, 0.15, 0.1, 0.05, 0.025, 0.01, 0.003, 0.0)
-EVENTS = 5  # subsample, probes, subset means, norms and Lanczos share the failure probability equally
+MAX_DEGREE = 8
+# The subsample, probes, subset means, norms, Lanczos, three kinds of margin and the recount may each fail.
+EVENTS = 9
 _GRID = 64  # subset means are bounded at this many sizes
 
 
@@ -22,6 +30,7 @@ class Tails(eqx.Module):
         surprise: minus the logarithm of the probability with which one bound may fail.
         dim: their dimension.
         heavy: whether only their covariance is bounded. Otherwise they are Gaussian.
+        linear: the least margins that are proved for Gaussian inliers, which take too long to work out at each use.
     """
 
     mass: Float[Array, ""]
@@ -30,6 +39,7 @@ class Tails(eqx.Module):
     surprise: Float[Array, ""]
     dim: int = eqx.field(static=True)
     heavy: bool = eqx.field(static=True, default=False)
+    linear: Float[ArrayLike, " levels"] = math.inf
 
     @classmethod
     def of(
@@ -48,7 +58,12 @@ class Tails(eqx.Module):
         mass = jnp.maximum(share - jnp.sqrt(2 * surprise * share * step), 1e-3 * share) * (1 - 1e-3)
         count = jnp.maximum(mass / jnp.maximum(weight.max(), mass * 1e-9), 1)
         rows = jnp.minimum(mass / jnp.where(weight > 0, weight, jnp.inf).min() + 1, len(weight))
-        return cls(mass, count, jnp.maximum(rows, count), surprise, dim, heavy)
+        tails = cls(mass, count, jnp.maximum(rows, count), surprise, dim, heavy)
+        if heavy:
+            return tails
+        each, radius = surprise + math.log(len(LEVELS)), tails.radius
+        linear = jax.vmap(lambda level: linear_margin(level, count, dim, each, radius))(jnp.asarray(LEVELS[:-1]))
+        return dataclasses.replace(tails, linear=jnp.append(linear, radius))
 
     @property
     def core(self) -> Array:
@@ -82,29 +97,48 @@ class Tails(eqx.Module):
         noise = (self.dim**0.5 + jnp.sqrt(2 * (self.surprise + jnp.log(_GRID)))) / jnp.sqrt(share * self.count)
         return jnp.where(share > 0, norm.pdf(norm.ppf(share)) / share + noise, jnp.inf)
 
-    def margins(self) -> Float[Array, " levels"]:
-        """Along any direction, at most a share `LEVELS[j]` of the inliers lie `margins[j]` beyond their mean.
+    def scattered_shift(self, share: Array, directions: Array, choices: int) -> Array:
+        """`shift` for a `share` of the inliers that are each projected on their own pick of so many `directions`.
 
-        For Gaussian inliers this is calibrated, not proved, at every level but zero.
+        It holds for `choices` pairs of those two arguments at once.
         """
+        if self.heavy:
+            return jnp.sqrt(directions * self._variance / share)
+        entropy = jnp.log(directions / share) + 1 + (self.surprise + math.log(choices)) / (share * self.count)
+        return jnp.sqrt(2 * entropy) + jnp.sqrt(self.dim * directions / (share * self.count))
+
+    def margins(self) -> Float[Array, " levels"]:
+        """Along any direction, at most a share `LEVELS[j]` of the inliers lie `margins[j]` beyond their mean."""
         levels = jnp.asarray(LEVELS)
         if self.heavy:
             return jnp.minimum(jnp.sqrt(self._variance / levels), self.radius)
-        # However many rows there are, measured classes keep some skew; the second term leaves room for it.
-        slack = jnp.maximum(self._noise(self.dim), jnp.minimum(0.25 / jnp.sqrt(levels), 1.5))
-        return jnp.minimum(slack - norm.ppf(levels), self.radius)
+        # However many rows there are, measured classes keep some skew, and so get more room than Gaussians need.
+        skewed = jnp.minimum(0.25 / jnp.sqrt(levels), 1.5) - norm.ppf(levels)
+        return jnp.minimum(jnp.maximum(self.linear, skewed), self.radius)
+
+    def distance_margins(self) -> Float[Array, " levels"]:
+        """`margins` for the lifted distance from any point, to either side of a location that depends on the point."""
+        if self.heavy:
+            return jnp.full(len(LEVELS), self.radius)
+        # A level is shared out between the rows of unusual length and those that are far along one direction.
+        spare = np.maximum(np.subtract.outer(LEVELS, LEVELS), 0, dtype=np.float32)
+        across = lipschitz_margin(spare, self.count, self.surprise + math.log(spare.size))
+        margins = distance_margin(across, jnp.broadcast_to(self.linear, spare.shape)).min(1)
+        return jnp.minimum(jnp.maximum(margins, self.margins()), 2 * self.radius)
+
+    def variance_margins(self, dim: int) -> Float[Array, " levels"]:
+        """`margins` for a function of variance 1 and any shape, chosen from a space of dimension `dim`."""
+        surprise = self.surprise + math.log(MAX_DEGREE * len(LEVELS))
+        return polynomial_margin(jnp.asarray(LEVELS), self.count, dim, surprise)
+
+    def lenient_margins(self) -> Float[Array, " levels"]:
+        """About what a class of any shape needs. They only ever widen proved margins, and so need no proof."""
+        levels, noise = jnp.asarray(LEVELS), self.dim**0.5 + jnp.sqrt(2 * self.surprise)
+        return jnp.sqrt((1 - levels) / levels) + noise / jnp.sqrt(levels * self.count)
 
     def widest_radius(self) -> Array:
         """The radius above which a result is not `ok`: what a subset as wide as one cut's margins would get."""
         return 3 * (self.margins()[LEVELS.index(0.1)] + 1) / jnp.sqrt(self.mass)
-
-    def variance_margins(self, dim: int) -> Float[Array, " levels"]:
-        """`margins` for a function of variance 1 and any shape, chosen from a space of dimension `dim`."""
-        levels = jnp.asarray(LEVELS)
-        return jnp.sqrt((1 - levels) / levels) + self._noise(dim)
-
-    def _noise(self, dim: int) -> Float[Array, " levels"]:
-        return (dim**0.5 + jnp.sqrt(2 * self.surprise)) / jnp.sqrt(jnp.asarray(LEVELS) * self.count)
 
     @property
     def _outside(self) -> Array:

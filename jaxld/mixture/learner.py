@@ -1,0 +1,77 @@
+"""Section 4: LearnIdentityCovarianceGMM if the sample has a sigma, and LearnSphericalGMM if not."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int, PRNGKeyArray
+
+from jaxld._core.linalg import dot, root
+from jaxld._core.rows import Rows
+from jaxld._core.sample import Sample
+from jaxld._core.shapes import gate, score_rows
+from jaxld._core.stage import bucket, stage
+from jaxld._core.stats import moments, widest_spread
+from jaxld.decode.forest import grow_forest, plant, tails_of
+from jaxld.fit import HEAVY, SLACK, Averages
+from jaxld.mean.filter import spectral_filter
+from jaxld.mixture.hypotheses import cluster, guess_sigmas
+from jaxld.mixture.subspace import Subspace, find_subspace
+
+MOST_PROBES = 4096
+FILTERED = 0.25  # of a class's rows at most
+
+
+def learn_spheres(
+    rows: Rows, sample: Sample, share: float, degree: int, key: PRNGKeyArray, *, compiled: bool, progress: bool
+) -> tuple[Averages, Bool[Array, ""]]:
+    """The components, and whether the trees ran out of steps or room."""
+    keys = list(jax.random.split(key, 6))
+    reduced = _reduced(sample, find_subspace(sample, share, keys[0]))
+    if sample.sigma is None:
+        guesses = guess_sigmas(reduced, share, min(bucket(32 / share), MOST_PROBES), keys[1])
+    else:
+        guesses = jnp.atleast_1d(sample.sigma)
+    label, complete = classes_of(reduced, guesses, share, degree, keys[2], compiled=compiled, progress=progress)
+    return _robust_means(rows, sample, reduced, label, bucket(1 / (HEAVY * share)), keys[3]), ~complete
+
+
+def classes_of(
+    sample: Sample, guesses: Array, share: float, degree: int, key: PRNGKeyArray, *, compiled: bool, progress: bool
+) -> tuple[Int[Array, " rows"], Bool[Array, ""]]:
+    """List decoding at each guess, then each row's class of hypotheses; and whether every tree was finished."""
+    keys, tails = list(jax.random.split(key, 3)), tails_of(sample, HEAVY * share, 1e-3, False)
+    roots = plant(sample, guesses, tails, share, keys[0])
+    forest = grow_forest(sample, roots, tails, share, degree, keys[1], compiled=compiled, progress=progress)[0]
+    return cluster(sample, forest, share, keys[2]), forest.complete
+
+
+@stage()
+def _reduced(sample: Sample, subspace: Subspace) -> Sample:
+    frame = dataclasses.replace(sample.frame, basis=None, dim=len(subspace.basis))
+    return dataclasses.replace(sample, x=dot(sample.x - subspace.origin[None], subspace.basis.T), frame=frame)
+
+
+@stage("length")
+def _robust_means(
+    rows: Rows, sample: Sample, reduced: Sample, label: Int[Array, " rows"], length: int, key: PRNGKeyArray
+) -> Averages:
+    """Rows go to their likeliest class. Each class is then filtered in all the columns, and must come out round."""
+    frame, count, (filter_key, key) = sample.frame, label.max() + 1, jax.random.split(key)
+    mass, centres, variances = moments(reduced.x, sample.weight, label, length)
+    sigmas = jnp.maximum(root(variances), 1e-12)
+    scores, within = score_rows(centres, sigmas, jnp.sqrt(gate(reduced.frame.dim)) * sigmas, None, reduced.x)
+    scores = jnp.where(within, scores + jnp.log(mass)[:, None], -jnp.inf)
+    label = jnp.where((scores.max(0) > -jnp.inf) & (sample.weight > 0), scores.argmax(0), -1)
+    centres = moments(sample.x, sample.weight, label, length)[1]
+
+    def filter_class(j: Array, label: Array) -> Array:
+        own = jnp.where(label == j, sample.weight, 0)
+        kept = spectral_filter(sample.x, own, centres[j], FILTERED * own.sum(), sigmas[j], frame.dim, filter_key).weight
+        return jnp.where((label == j) & (kept == 0), -1, label)
+
+    label = jax.lax.fori_loop(0, count, filter_class, label)
+    least = widest_spread(sample.x, jnp.where(label < 0, 0, sample.weight), label, length, frame.dim, key).least
+    x, weight = sample.as_given(rows)
+    mass, means, variances = moments(x, jnp.where(label < 0, 0, weight), label, length)
+    return Averages(means, variances, jnp.where(least <= SLACK * root(variances), mass, 0))

@@ -1,0 +1,158 @@
+"""Attack every radius on seeded random problems: `python scripts/attack_radii.py [problems] [first seed]`."""
+
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+import jaxld
+
+SHAPES = [(2000, 8, 0.1), (600, 40, 0.25), (4000, 2, 0.04)]  # rows, columns and alpha
+
+
+class Case(NamedTuple):
+    rng: np.random.Generator
+    key: Any
+    rows: int
+    dim: int
+    alpha: float
+
+
+def directions(rng: np.random.Generator, count: int, dim: int) -> np.ndarray:
+    vectors = rng.standard_normal((count, dim))
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+
+def junk_for(rng: np.random.Generator, real: np.ndarray, count: int) -> np.ndarray:
+    """Junk that has seen the real rows, which are centred on zero."""
+    dim, groups = real.shape[1], rng.choice([1, 2, 5, 20])
+    noise, label = rng.standard_normal((count, dim)) * rng.choice([0.01, 0.5, 1, 2]), rng.integers(groups, size=count)
+    distances = np.exp(rng.uniform(0, 3.5, (groups, 1)))
+    own_axes = (
+        np.linalg.eigh(real.T @ real)[1].T[::-1][np.arange(groups) // 2 % dim] * (-1) ** np.arange(groups)[:, None]
+    )
+    along = real @ (axis := directions(rng, 1, dim)[0])
+    tail = real[along >= np.quantile(along, rng.uniform(0.5, 0.99))]
+    attacks = [
+        noise + (distances * directions(rng, groups, dim))[label],
+        noise + (distances * own_axes)[label],
+        noise + np.outer(rng.uniform(rng.choice([-20, 0, 3]), 20, count), axis),
+        noise + distances[0] * directions(rng, count, dim),
+        tail[rng.integers(len(tail), size=count)] + rng.choice([0, 1, 3]) * axis,
+        real[rng.integers(len(real), size=count)] + (distances * directions(rng, groups, dim))[label],
+    ]
+    return attacks[rng.integers(len(attacks))]
+
+
+def draw(case: Case, share: float, heavy: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Rows and weights, of which `share` belongs to real rows with covariance at most I; and ten more real rows."""
+    rng, count = case.rng, int(np.ceil(share * case.rows))
+    real = rng.standard_normal((count + 10, case.dim)) * rng.uniform(rng.choice([0, 1]), 1, case.dim)
+    if heavy:
+        real /= np.sqrt(rng.chisquare(3, (len(real), 1)))
+    x = np.concatenate([real[:count], junk_for(rng, real[:count], case.rows - count)])
+    weight = np.exp(rng.choice([0, 0, 0.3, 1]) * rng.standard_normal(case.rows))
+    weight[:count] *= share / weight[:count].sum()
+    weight[count:] *= (1 - share) / weight[count:].sum()
+    return np.float32(x), weight, np.float32(real[count:])
+
+
+def nearest_ratio(means: Any, radii: Any) -> float:
+    """The error of the centre nearest to zero over its radius. To rule that centre out is a failure too."""
+    errors = np.linalg.norm(means, axis=1)
+    radius = np.asarray(radii)[errors.argmin()] if len(errors) else np.inf
+    return errors.min() / radius if np.isfinite(radius) else np.inf
+
+
+def listed(**options: Any) -> Callable[[Case], float]:
+    def attack(case: Case) -> float:
+        x, weight, trusted = draw(case, case.alpha, options.get("tails") == "heavy")
+        result = jaxld.list_decode(x, case.alpha, sigma=1.0, sample_weight=weight, key=case.key, **options)
+        if not result.ok and np.isinf(result.radii).all() and len(result.radii):
+            return np.nan
+        error = np.linalg.norm(result.means[result.select(trusted[:3])])
+        return max(nearest_ratio(result.means, result.radii), error / float(result.selected_radius(trusted[:3])))
+
+    return attack
+
+
+def without_sigma(case: Case) -> float:
+    x, weight, _ = draw(case, case.alpha)
+    result = jaxld.list_decode(x, case.alpha, sample_weight=weight, key=case.key)
+    errors, finite = np.linalg.norm(result.means, axis=1), np.isfinite(result.radii)
+    return np.min(errors / np.asarray(result.radii), where=finite, initial=np.inf)
+
+
+def with_trusted_rows(case: Case) -> float:
+    x, weight, trusted = draw(case, case.alpha)
+    result = jaxld.list_decode(x, case.alpha, trusted=trusted[:5], sample_weight=weight, key=case.key)
+    return np.linalg.norm(result.means[0]) / float(result.radii[0])
+
+
+def any_centres(case: Case) -> float:
+    x, weight, _ = draw(case, case.alpha)
+    centres = x[case.rng.integers(len(x), size=8)] * case.rng.choice([0.1, 1], (8, 1))
+    return nearest_ratio(
+        centres, jaxld.certify(x, centres, case.alpha, sigma=1.0, sample_weight=weight, key=case.key).radii
+    )
+
+
+def minority(sigma: float | None) -> Callable[[Case], float]:
+    def attack(case: Case) -> float:
+        eps = case.rng.uniform(0.01, 0.45)
+        x, weight, _ = draw(case, 1 - eps)
+        result = jaxld.robust_mean(x, eps, sigma=sigma, sample_weight=weight, key=case.key)
+        return np.linalg.norm(result.mean) / float(result.radius)
+
+    return attack
+
+
+def components(case: Case) -> float:
+    """Three far Gaussians of any shape. The junk among the fresh rows repeats one side of each."""
+    rng, dim, label = case.rng, case.dim, np.arange(case.rows) % 3
+    means = np.outer(np.arange(3), rng.uniform(10, 30) * directions(rng, 1, dim))
+    scales = rng.uniform(rng.choice([0.3, 1]), 1, (3, dim))
+    x, fresh = means[label] + scales[label] * rng.standard_normal((2, case.rows, dim))
+    along, eps = (fresh - means[label]) @ directions(rng, 1, dim)[0], rng.uniform(0.01, 0.2)
+    for j in range(3):
+        own = np.flatnonzero(label == j)
+        fresh[own[: int(0.8 * eps * len(own))]] = fresh[own[np.argsort(along[own])[int(0.95 * len(own))]]]
+    fit = jaxld.learn_mixture(np.float32(x), case.alpha, key=case.key)
+    errors = np.linalg.norm(np.asarray(fit.means)[:, None] - means, axis=2).min(1)
+    return np.max(errors / np.asarray(fit.certify(np.float32(fresh), eps, key=case.key)))
+
+
+ATTACKS = {
+    "list_decode": listed(),
+    "list_decode, degree=2": listed(degree=2),
+    "list_decode, heavy tails": listed(tails="heavy"),
+    "list_decode, size=2": listed(size=2),
+    "list_decode, no sigma": without_sigma,
+    "list_decode, trusted rows": with_trusted_rows,
+    "certify": any_centres,
+    "robust_mean": minority(1.0),
+    "robust_mean, no sigma": minority(None),
+    "Mixture.certify": components,
+}
+
+
+def ratios(name: str, shape: tuple[int, int, float], seeds: range) -> np.ndarray:
+    """Error over radius for each seed; NaN where the result says that it claims nothing."""
+    with warnings.catch_warnings(action="ignore"):
+        return np.array([ATTACKS[name](Case(np.random.default_rng(s), jax.random.key(s), *shape)) for s in seeds])
+
+
+if __name__ == "__main__":
+    problems, first = (*map(int, sys.argv[1:]), *(10_000, 0)[len(sys.argv) - 1 :])
+    each, failed = -(-problems // len(ATTACKS)), False
+    print("| radius | problems | no claim | failures | worst error / radius |\n|---|---|---|---|---|")
+    for number, name in enumerate(ATTACKS):
+        seeds = range(first + number * each, first + (number + 1) * each)
+        found = np.concatenate([ratios(name, shape, seeds[i :: len(SHAPES)]) for i, shape in enumerate(SHAPES)])
+        figures = len(found), np.isnan(found).sum(), np.sum(found > 1), f"{np.nanmax(found):.2f}"
+        print("|", " | ".join(map(str, (name, *figures))), "|", flush=True)
+        failed |= np.any(found > 1)
+    sys.exit(int(failed))
