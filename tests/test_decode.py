@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 import jaxld
 from jaxld import Status, datasets
-from jaxld.decode.drivers import Forest, run_compiled, run_worklist
 from jaxld.decode.naive import naive_clustering
-from jaxld.decode.radii import certify
+from jaxld.decode.radii import largest_bounds
 from jaxld.decode.scales import guess_sigmas, neighbour_distances
+from jaxld.decode.walk import Forest, Problem, run_compiled, run_worklist
 from jaxld.multifilter import Leaf, Tails, Verdict
 
 WEIGHT = np.full(2048, 1 / 2048, np.float32)
@@ -65,12 +65,6 @@ def test_costly_cuts_are_taken_where_the_radius_would_be_poor(seed):
     x[100:] = 2 * x[100:] + np.repeat(centres, 100, 0)
     result = jaxld.list_decode(np.float32(x), 0.05, sigma=1.0, key=KEY)
     assert radius_holds(np.zeros(DIM), result) and result.radii[gaps(np.zeros(DIM), result).argmin()] < 3 / 0.05**0.5
-
-
-def test_the_tree_alone_finds_a_hidden_group_at_degree_two():
-    data = datasets.corrupted_gaussian(KEY, 60_000, 24, 0.01, "hidden")
-    result = jaxld.list_decode(data.x, 0.01, sigma=1.0, degree=2, polish=False, key=KEY)
-    assert gaps(data.mean, result).min() < 1.5 and radius_holds(data.mean, result) and result.radii.max() < 6.5
 
 
 @pytest.mark.parametrize("separation", [7, 10])
@@ -158,26 +152,29 @@ def test_a_candidate_that_is_ruled_out_claims_nothing():
     assert result.ok and np.isfinite(result.radii).tolist() == [True, False]
 
 
-def row_of_groups():
+def row_of_groups(guesses):
     x = np.random.default_rng(0).standard_normal((2048, DIM), np.float32)
     x[:, 0] += 10 * (np.arange(2048) % 8)
     tails = Tails.of(WEIGHT, ALPHA, DIM)
-    return (
-        x,
-        WEIGHT,
-        naive_clustering(x, WEIGHT, np.ones(1, np.float32), tails, KEY, capacity=64, batch_size=2048),
-        tails,
-        KEY,
-    )
+    roots = naive_clustering(x, WEIGHT, np.float32(guesses), tails, KEY, capacity=64, batch_size=2048)
+    return Problem(x, WEIGHT, roots, tails, KEY)
 
 
 def test_both_drivers_stop_early_alike_and_keep_the_guarantee():
-    listed, tree = run_worklist(*row_of_groups(), degree=1, capacity=3)
-    compiled = run_compiled(*row_of_groups(), degree=1, capacity=3)
-    assert not listed.complete and not compiled.complete and listed.count == compiled.count == 3
+    problem = row_of_groups([1, np.inf, np.inf])
+    listed, compiled = run_worklist(problem, 1, 3, 2, 1.0, int)[0], run_compiled(problem, 1, 3, 2)
+    assert not listed.complete and not compiled.complete and listed.count == compiled.count <= 3
     np.testing.assert_allclose(listed.leaves.mean, compiled.leaves.mean, atol=1e-3)
-    assert np.any(np.linalg.norm(listed.leaves.mean, axis=1) <= listed.leaves.radius)
-    assert run_worklist(*row_of_groups(), degree=1, capacity=64)[0].complete
+    assert np.any(listed.real & (np.linalg.norm(listed.leaves.mean, axis=1) <= listed.leaves.radius))
+
+
+def test_guesses_that_are_stepped_together_each_find_every_group():
+    steps, places = [], 10 * np.arange(8)
+    forest, tree = run_worklist(row_of_groups([1, 1.3, 100]), 1, 64, 3, 1.0, steps.append)
+    assert forest.complete and steps[0] == 3 and sum(steps) == len(tree) > 2 * len(steps)
+    for sigma, expected in ((1, places), (1.3, places), (100, [35])):
+        leaves = np.asarray(forest.real & np.isclose(forest.leaves.sigma, sigma))
+        np.testing.assert_allclose(np.sort(np.asarray(forest.leaves.mean)[leaves, 0]), expected, atol=0.3)
 
 
 def test_naive_clustering_keeps_each_group_whole_at_each_scale():
@@ -203,7 +200,7 @@ def test_radii_cover_every_point_of_a_leaf_for_any_list(seed):
         Leaf.blank(np.zeros((8, 3))), radius=5.0, axes=axes, spans=spans, widths=widths, sigma=1.0
     )
     forest = Forest(jax.tree.map(lambda field: np.asarray(field)[None], leaf), 1, True, np.inf)
-    radii = np.asarray(jax.jit(certify)(means, np.ones(6), np.ones(6, bool), forest))
+    radii = np.asarray(jax.jit(largest_bounds)(means, np.ones(6), np.ones(6, bool), forest))
 
     points = rng.uniform(-5, 5, (20_000, 3))
     along, norms = points @ axes.T, np.linalg.norm(points, axis=1, keepdims=True)

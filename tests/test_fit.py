@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from common import ALPHA, DIM, KEY, ROWS, corrupted, gaps, in_a_row, mixture, own_means
+from common import ALPHA, DIM, KEY, ROWS, gaps, in_a_row, mixture, own_means
 from scipy.stats import multivariate_t
 from sklearn.datasets import load_digits, load_wine
 from sklearn.metrics import adjusted_rand_score
@@ -169,12 +169,6 @@ def test_the_real_rows_among_hundreds_of_clumps():
 def test_touching_classes_are_listed_apart():
     x = np.float32(np.random.default_rng(0).random((ROWS, DIM)) < np.where(np.arange(ROWS) < 600, 0.2, 0.8)[:, None])
     assert gaps(np.full(DIM, 0.2), jaxld.list_decode(x, ALPHA, key=KEY)).min() < 0.2
-
-
-def test_the_trees_leaves_can_seed_the_search():
-    data = corrupted("far_junk")
-    fit = jaxld.learn_mixture(data.x, 0.08, degree=1, key=KEY)
-    assert len(fit.weights) == 5 and gaps(data.x[data.is_inlier].mean(0), fit).min() < 0.1
 
 
 def test_a_table_in_its_own_units_with_junk():

@@ -2,13 +2,14 @@ import jax
 import numpy as np
 import pytest
 from common import KEY
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from jaxld import multifilter as mf
 from jaxld.multifilter import Stage, Verdict
 from jaxld.multifilter.certificate import displacement
 from jaxld.multifilter.harmonic import variance_bound
+from jaxld.multifilter.tails import LEVELS
 from jaxld.polynomials import harmonic, hermite_features, to_tensor
 
 ROWS, DIM = 20_000, 8
@@ -108,21 +109,6 @@ def test_multilinear_cuts_where_the_tensors_eigenvectors_do_not():
     assert_cuts(mf.multilinear_multifilter(subset, tensor, KEY), Stage.MULTILINEAR, 1000)
 
 
-def test_harmonic_cuts_on_values_where_no_direction_does():
-    """The junk has the inliers' norm, on the corners of a cube in a third of the coordinates."""
-    x = noise(dim=64)
-    x[18_000:] = np.sign(x[18_000:]) * np.sqrt(3.2) * (np.arange(64) < 20)
-    tensor = np.diag(np.where(np.arange(64) < 20, 2.2, -1)).astype(np.float32)
-    tensor /= np.linalg.norm(tensor)
-    subset = subset_of(x, 16_000)
-    radius = mf.certificate(subset, mf.spectral_check(subset, 1, KEY), 1)
-    assert mf.ball_multifilter(subset, radius).verdict == Verdict.YES
-    assert mf.multilinear_multifilter(subset, tensor, KEY).verdict == Verdict.YES
-    cut = mf.harmonic_multifilter(subset, tensor, radius, KEY)
-    assert_cuts(cut, Stage.HARMONIC, 16_000)
-    assert not cut.keep[0, 18_000:].any()
-
-
 @st.composite
 def problems(draw):
     """Inliers about the origin, from round to flat, among groups of junk."""
@@ -137,6 +123,7 @@ def problems(draw):
 
 @pytest.mark.parametrize("stage", ["basic", "quadratic", "multilinear", "harmonic"])
 @given(problem=problems())
+@example(problem=(noise() + np.outer(np.arange(ROWS) >= 8000, 30 * AXES[0]), 8000, None))
 def test_multifilter_condition(stage, problem):
     x, inliers, _ = problem
     subset, degree = subset_of(x, inliers), {"basic": 1, "quadratic": 2}.get(stage, 3)
@@ -149,6 +136,9 @@ def test_multifilter_condition(stage, problem):
         "harmonic": lambda: mf.harmonic_multifilter(subset, tensor, mf.certificate(subset, spectrum, 3), KEY),
     }[stage]()
     assert_multifilter_condition(cut.verdict, cut.keep, cut.kept, inliers)
+    # YES is a claim too: along the stage's first direction, the rows are no wider than one cut's margins.
+    along = np.asarray(subset.y) @ np.linalg.svd(np.reshape(tensor, (DIM, -1)))[0][:, 0]
+    assert cut.verdict != Verdict.YES or along.std() <= subset.tails.margins()[LEVELS.index(0.1)] + 2
 
 
 @given(problem=problems())

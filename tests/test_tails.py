@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from jaxld.multifilter import Tails
+from jaxld.multifilter.margins import LIFT
 from jaxld.multifilter.tails import LEVELS
 from jaxld.polynomials import basis_size, hermite_features
 
@@ -58,6 +59,53 @@ def test_variance_margins_hold_for_the_worst_polynomial_found(count, dim, degree
         assert (
             max((v @ features.T > margin).sum(1).max() for v in worst_directions(features, allowed + 1, rng)) <= allowed
         )
+
+
+def test_the_median_margin_allows_for_what_a_long_search_finds():
+    """Gradient ascent on a smoothed count gets half of 8,192 rows 0.58 out in 512 columns. Sampling noise is 0.3."""
+    assert tails_of(8192, 512).margins()[0] > 0.58
+
+
+def test_margins_hold_for_uneven_weights():
+    rng = np.random.default_rng(0)
+    z, weight = rng.standard_normal((2000, 32)), np.float32(np.where(np.arange(2000) < 100, 0.009, 0.1 / 1900))
+    for level, margin in zip(LEVELS, np.asarray(Tails.of(weight, 1.0, 32).margins()), strict=True):
+        directions = worst_directions(z[:100], int(level * 100) + 1, rng)
+        assert max(((v @ z.T > margin) @ weight).max() for v in directions) <= level
+
+
+def test_the_linear_margin_matches_numerical_integration():
+    """Gordon's bound, integrated with SciPy in float64 on fine grids, gives 0.78 and 2.42."""
+    margins = np.asarray(tails_of(1000, 64).linear)[[LEVELS.index(0.5), LEVELS.index(0.1)]]
+    assert np.all(margins >= [0.78, 2.42]) and np.all(margins <= [0.83, 2.52])
+
+
+@pytest.mark.parametrize(("count", "dim", "flat"), [(1000, 1, 1), (1000, 64, 1), (300, 12, 0.1), (5000, 3, 1)])
+def test_distance_margins_hold_about_centres_that_follow_the_rows(count, dim, flat):
+    rng = np.random.default_rng(0)
+    scales = np.where(np.arange(dim) == 0, 1, flat)
+    z, others = (rng.standard_normal((rows, dim)) * scales for rows in (count, 50_000))
+    typical = np.median(np.sum(others**2, axis=1))
+    for level, margin in zip(LEVELS, np.asarray(tails_of(count, dim).distance_margins()), strict=True):
+        *_, directions = worst_directions(z, int(level * count) + 1, rng)
+        for length in (-300, -8, -3, -1, 0, 1, 2, 3, 5, 8, 300):
+            distances = np.sqrt(np.sum((z - length * directions[:, None]) ** 2, axis=2) + LIFT**2)
+            deviations = distances - np.sqrt(typical + length**2 + LIFT**2)
+            assert max((deviations > margin).mean(1).max(), (deviations < -margin).mean(1).max()) <= level
+
+
+@pytest.mark.parametrize(("count", "dim", "ways"), [(1000, 64, 20), (300, 8, 3), (5000, 2, 1)])
+@pytest.mark.parametrize("share", [0.01, 0.1, 0.8])
+def test_scattered_shift_bounds_the_worst_picks_found(count, dim, ways, share):
+    rng = np.random.default_rng(0)
+    z, directions = rng.standard_normal((count, dim)), rng.standard_normal((ways, dim))
+    for _ in range(30):
+        directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+        along = z @ directions.T
+        top = np.argsort(-along.max(1))[: int(share * count)]
+        directions = np.eye(ways)[along.argmax(1)[top]].T @ z[top] + 1e-6 * directions
+    worst = along.max(1)[top].mean()
+    assert worst <= tails_of(count, dim).scattered_shift(np.float32(share), np.float32(ways), 1) <= 3 * worst + 1
 
 
 def test_heavy_tailed_bounds_hold_for_student_t():

@@ -69,16 +69,25 @@ class Sample(eqx.Module):
     sigma: Float[Array, ""] | None
     frame: Frame
 
+    @property
+    def guesses(self) -> Float[Array, " guesses"]:
+        """A given sigma, as the one guess that need be tried."""
+        return jnp.zeros(0) if self.sigma is None else self.sigma[None]
+
+    def subsample(self, index: Int[Array, " part"], weight: Float[Array, " rows"]) -> "Sample":
+        """The rows at `index`, with the first of these weights. It no longer knows how they were drawn."""
+        return dataclasses.replace(self, x=self.x[index], weight=weight[: len(index)], index=self.index[index])
+
     def as_given(self, rows: Rows) -> tuple[Float[Array, "size dim"], Float[Array, " size"]]:
         """These rows in the caller's columns, and their weights, with the derivatives of `rows`."""
         x, weight = self.frame.clean(*jax.tree.map(lambda array: array[self.index], (rows.x, rows.weight)))
         return x, weight * jax.lax.stop_gradient(divide(self.weight, weight))
 
 
-def sample_size(rows: Rows, share: float) -> int:
-    """Enough rows that a group of weight `share` is seen clearly; all of them if that is nearly as many."""
+def sample_size(rows: Rows, share: float, more: int = 0) -> int:
+    """Enough rows to see a group of weight `share` clearly, or `more` of it; all of them if that is nearly as many."""
     count, dim = rows.x.shape
-    wanted = math.ceil(max(min(max(2000, 16 * dim) / share, 2**18), max(200, 4 * dim) / share))
+    wanted = math.ceil(max(min(max(2000, 16 * dim, more) / share, 2**18), max(200, 4 * dim) / share))
     return count if count <= 1.5 * wanted else bucket(wanted, 4)
 
 

@@ -1,5 +1,6 @@
 """`certify`: radii for anyone's centres. `list_decode` is a search, and then this."""
 
+import math
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -21,6 +22,8 @@ from jaxld.decode.tree import Tree
 from jaxld.decode.walk import Forest
 from jaxld.multifilter import Tails
 from jaxld.multifilter.spectral import check_degree, default_degree
+
+ROWS_PER_FEATURE = 100  # of the inliers; with far fewer, the proved margins let no polynomial cut
 
 
 class Certificate(Result):
@@ -50,8 +53,10 @@ class Settings(NamedTuple):
             raise ValueError(f'tails must be "gaussian" or "heavy", not {tails!r}.')
         size = sample_size(rows, alpha)
         span = span_of(rows.x.shape[1], size)
-        degree = arguments.optional_count("degree", degree) or default_degree(size, span, alpha)
-        check_degree(degree, span)
+        given = arguments.optional_count("degree", degree)
+        check_degree(degree := given or default_degree(size, span, alpha), span)
+        if given and given > 1:  # a cut on a polynomial's values needs many inliers for each coefficient
+            size = sample_size(rows, alpha, ROWS_PER_FEATURE * math.comb(span + degree, degree))
         return cls(alpha, size, degree, tails == "heavy", arguments.check_failure_probability(failure_probability))
 
 
@@ -102,7 +107,7 @@ def certify(
         raise ValueError("means needs at least one centre, and no NaN or infinity.")
     settings, (sample_key, key) = Settings.of(rows, alpha, degree, tails, failure_probability), jax.random.split(key)
     sample = take_sample(rows, alpha, bound, settings.sample_size, sample_key, padded=True)
-    forest = confine(sample, jnp.atleast_1d(sample.sigma), settings, key, compiled=is_traced((sample, key)))[0]
+    forest = confine(sample, sample.guesses, settings, key, compiled=is_traced((sample, key)))[0]
     result = _certificate(sample, forest, centres)
     warn_unless_ok(result, rows.x, rows.layout.columns)
     return result
@@ -117,7 +122,7 @@ def _certificate(sample: Sample, forest: Forest, centres: Float[Array, "k dim"])
     located = frame.project(means)
     if frame.basis is not None:  # a centre may lie outside the rows' span
         located = jnp.concatenate([located, jnp.linalg.qr((means - frame.lift(located)).T, mode="r").T], axis=1)
-    radii = radii_from(forest, located, jnp.full(len(means), sample.sigma), usable, frame)
+    radii = radii_from(forest, located, jnp.repeat(sample.guesses, len(means)), usable, frame)
     problems = frame.problems | {
         Status.BAD_ARGUMENT: ~frame.sound | ~finite,
         Status.NO_GROUP: forest.count == 0,

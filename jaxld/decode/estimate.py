@@ -84,7 +84,7 @@ def list_decode(
         entries, sigmas, unexplained = propose(sample, groups, alpha, trusted is not None, keys[2])
         proposed = (entries, unexplained, groups.classes.shapes) if polish else None
     else:
-        sigmas = jnp.atleast_1d(sample.sigma)
+        sigmas = sample.guesses
 
     forest, model, tree = confine(sample, sigmas, settings, keys[3], compiled=size is not None, progress=progress)
     length = min(size or arguments.LARGEST_SIZE, bucket(4 / alpha + 8))

@@ -9,6 +9,7 @@ from jaxld._core.sample import Sample
 from jaxld._core.shapes import gate
 from jaxld._core.stage import stage
 from jaxld._core.stats import widest_spread
+from jaxld.decode.audit import failing_scales
 from jaxld.decode.reduction import Entries
 from jaxld.decode.scales import guess_sigmas, neighbourhood_spreads
 from jaxld.fit import HEAVY, Groups
@@ -25,14 +26,14 @@ def propose(
 
     This holds ListReduction's support test: an entry is valid only if it is heavy enough, and tight enough.
     """
-    keys, dim, classes, slots = jax.random.split(key), sample.frame.dim, groups.classes, len(groups.classes.mass)
+    keys, dim, classes, slots = jax.random.split(key, 3), sample.frame.dim, groups.classes, len(groups.classes.mass)
     parent = jnp.where(classes.parent < slots, classes.parent, jnp.arange(slots))
     unions = groups.averages.pooled(parent)
     unions = unions._replace(mass=jnp.where(unions.mass > 1.1 * groups.averages.mass, unions.mass, 0))
     means, variances, mass = jax.tree.map(lambda *halves: jnp.concatenate(halves), groups.averages, unions)
 
-    x, weight, label = sample.x[groups.indices], groups.weight, jnp.minimum(classes.label[: len(groups.indices)], slots)
-    weight = weight[: len(x)]
+    batch = sample.subsample(groups.indices, groups.weight)
+    x, weight, label = batch.x, batch.weight, jnp.minimum(classes.label[: len(groups.indices)], slots)
     labels = jnp.stack([label, jnp.append(parent, slots)[label]])
     seen = jax.lax.map(lambda label: widest_spread(x, weight, label, slots, dim, keys[0]), labels)
     spreads = jnp.maximum(seen.likely.ravel(), root(jax.lax.stop_gradient(variances)))
@@ -45,6 +46,8 @@ def propose(
         spreads = jnp.maximum(spreads, 1e-12)
         unexplained = jnp.append(jnp.maximum(mass[:slots], mass[slots:][parent]), 0)[label] < FULL * alpha
         suspected = neighbourhood_spreads(x, weight, unexplained, jnp.asarray(alpha), dim, keys[1])
+        if len(classes.shapes.basis):
+            suspected = jnp.append(suspected, failing_scales(batch, label, alpha, slots, keys[2]))
         guesses = guess_sigmas(jnp.where(valid, spreads, jnp.inf), jnp.maximum(suspected, 1e-12))
         rung = jnp.minimum(jnp.sum(guesses < spreads[:, None], axis=1), jnp.isfinite(guesses).sum() - 1)
         valid, sigmas = valid & ((rung == 0) | (mass >= FULL * alpha)), guesses[rung]

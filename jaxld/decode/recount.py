@@ -41,7 +41,7 @@ def recount(sample: Sample, forest: Forest, tails: Tails) -> Forest:
 
     def shrink(turn: Array, widths: Array) -> Array:
         leaf = jax.tree.map(lambda field: field[order[turn]], leaves)
-        return widths.at[order[turn]].set(_recounted(sample, leaf, leaves.mean, *nearest, tails))
+        return widths.at[order[turn]].set(_recounted(sample, leaf, leaves.mean, nearest[0], nearest[1], tails))
 
     widths = jax.lax.fori_loop(0, promising.sum(), shrink, jnp.full((capacity, 2), jnp.inf))
     radius, widths = jnp.minimum(leaves.radius, widths[:, 0]), jnp.minimum(leaves.widths, widths[:, ::-1])

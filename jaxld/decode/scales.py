@@ -56,19 +56,18 @@ def neighbourhood_spreads(
 
 
 def guess_sigmas(found: Float[Array, " groups"], suspected: Float[Array, " others"]) -> Float[Array, " guesses"]:
-    """A rising ladder with a rung just above each finite spread. Unused rungs are infinite.
+    """Spreads of groups that were `found` come first, so that the rougher `suspected` ones do not lift their rungs."""
+    first = ladder(found, GUESSES - NEIGHBOURHOODS)
+    served = jnp.any((first[None] >= suspected[:, None]) & (first[None] <= _STEP * suspected[:, None]), axis=1)
+    return jnp.sort(jnp.concatenate([first, ladder(jnp.where(served, jnp.inf, suspected), NEIGHBOURHOODS)]))
 
-    Spreads of groups that were `found` come first, so that the rougher `suspected` ones do not lift their rungs.
-    """
 
-    def climb(spreads: Array, rungs: int) -> Array:
-        def rung(left: Array, i: Array) -> tuple[Array, Array]:
-            served = (left <= _STEP * left.min()) | (i == rungs - 1)  # the last rung must serve all that are left
-            top = jnp.max(jnp.where(served & jnp.isfinite(left), left, -jnp.inf))
-            return jnp.where(served, jnp.inf, left), jnp.abs(top)
+def ladder(spreads: Float[Array, " spreads"], rungs: int) -> Float[Array, " rungs"]:
+    """Rising, with a rung just above each finite spread. Unused rungs are infinite."""
 
-        return jax.lax.scan(rung, spreads, jnp.arange(rungs))[1]
+    def rung(left: Array, i: Array) -> tuple[Array, Array]:
+        served = (left <= _STEP * left.min()) | (i == rungs - 1)  # the last rung must serve all that are left
+        top = jnp.max(jnp.where(served & jnp.isfinite(left), left, -jnp.inf))
+        return jnp.where(served, jnp.inf, left), jnp.abs(top)
 
-    first = climb(found, GUESSES - NEIGHBOURHOODS)
-    served = jnp.any((first >= suspected[:, None]) & (first <= _STEP * suspected[:, None]), axis=1)
-    return jnp.sort(jnp.concatenate([first, climb(jnp.where(served, jnp.inf, suspected), NEIGHBOURHOODS)]))
+    return jax.lax.scan(rung, spreads, jnp.arange(rungs))[1]

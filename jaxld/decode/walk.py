@@ -69,7 +69,8 @@ def run_worklist(
         on_steps(int(walk.steps) - steps)
         steps = int(walk.steps)
     columns = np.asarray(walk.record, float)[:steps].T
-    return walk.forest, Tree(*columns[:3].astype(int), *columns[3:5], *unit * columns[5:])
+    columns[5:] *= unit
+    return walk.forest, Tree(*columns[:3].astype(int), *columns[3:])
 
 
 @stage("degree", "capacity", "lanes")
@@ -133,8 +134,8 @@ def _step(problem: Problem, node: Node, key: PRNGKeyArray, degree: int, size: in
     if size == len(x):
         return main_subroutine(x, weight, node, tails, key, degree)
     index, used = jnp.nonzero(node.keep, size=size)[0], jnp.arange(size) < node.keep.sum()
-    rows = replicate((x[index], weight[index]), x)
-    outcome = main_subroutine(*rows, dataclasses.replace(node, keep=used), tails, key, degree)
+    part, weight = replicate((x[index], weight[index]), x)
+    outcome = main_subroutine(part, weight, dataclasses.replace(node, keep=used), tails, key, degree)
 
     def in_place(keep: Array) -> Array:
         return jnp.zeros(len(x), bool).at[index].max(keep)

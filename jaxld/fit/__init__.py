@@ -5,8 +5,22 @@ Nothing here is proved, and nothing needs to be. The search proposes means, and 
 
 from jaxld.fit.averages import Averages
 from jaxld.fit.batch import batch_size
-from jaxld.fit.cells import FEWEST, HEAVY, SLACK
+from jaxld.fit.cells import FEWEST, HEAVY, REACH, SLACK, shrunk_axes
 from jaxld.fit.gaussians import Gaussians
 from jaxld.fit.search import Groups, search
+from jaxld.fit.space import FLAT, RANK
 
-__all__ = ["FEWEST", "HEAVY", "SLACK", "Averages", "Gaussians", "Groups", "batch_size", "search"]
+__all__ = [
+    "FEWEST",
+    "FLAT",
+    "HEAVY",
+    "RANK",
+    "REACH",
+    "SLACK",
+    "Averages",
+    "Gaussians",
+    "Groups",
+    "batch_size",
+    "search",
+    "shrunk_axes",
+]

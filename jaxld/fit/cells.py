@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxld._core.linalg import dot, root, squared_norm
 from jaxld.fit.batch import Batch
@@ -85,6 +85,18 @@ def fit_cells(
     return cells, jnp.where(live, scores + jnp.log(evidence.rest), -jnp.inf)
 
 
+def shrunk_axes(
+    offsets: Float[Array, "rank rows"], evidence: Float[Array, " rows"]
+) -> tuple[Float[Array, "rank rank"], Float[Array, " rank"]]:
+    """One cell's axes, as columns, and their variances, from its rows' offsets about their centre."""
+    count = jnp.maximum(evidence.sum(), FEWEST).reshape(1, 1)
+    own = _Evidence(evidence[None], count, evidence[None], jnp.maximum(count - evidence[None], 1.01))
+    *_, axes, variances = _shaped(
+        offsets[None], own, jnp.full((1, 1), 1e-12), jnp.asarray(len(offsets), float), TAILS, jnp.inf
+    )
+    return axes[0], variances[0]
+
+
 def _centred(space: Space, evidence: _Evidence, live: Array) -> tuple[Array, Array]:
     """The centres, and the rows' squared distances. A tight cell far from the pivot is redone about one of its rows."""
     rows, shares = space.rows, evidence.own / evidence.counts
@@ -120,7 +132,7 @@ def _shaped(
     floor: Array,
     dim: Array,
     tails: float,
-    widest: Array,
+    widest: ArrayLike,
 ) -> tuple[Array, Array, Array, Array]:
     """Log densities, squared Mahalanobis distances, axes and variances, at the strength that predicts best."""
     own, count, left_out, rest = evidence

@@ -62,7 +62,7 @@ def search(
     spherical: bool = False,
     listing: bool = False,
     trusted: Float[Array, "trusted dim"] | None = None,
-    audit: Callable[[Int[Array, " rows"], int], Int[Array, " rows"] | None] | None = None,
+    audit: Callable[[Sample, Int[Array, " rows"], int], Int[Array, " rows"] | None] | None = None,
     on_stage: Callable[[], object] = lambda: None,
 ) -> Groups:
     """The groups of weight `share` or more, and the lighter ones that must be kept out of them.
@@ -75,7 +75,7 @@ def search(
         spherical: end with spheres in the given units.
         listing: keep touching groups apart even without a valley. `Gaussians.parent` then says which lack one.
         trusted: rows of one group, which is to come first; NaN where there are fewer.
-        audit: given the sample's labels among so many groups with shapes, it may number rows that are to form new ones.
+        audit: given rows and their labels among so many groups with shapes, it may number rows to form new ones.
         on_stage: called after each of four stages.
     """
     keys, size = list(jax.random.split(key, 4)), _batch_rows(rows, sample, share)
@@ -95,7 +95,7 @@ def search(
     def classes(space: Space, fit: Fit, least: float, owner: Any, audit: Any = None) -> Gaussians:
         rule = Rule(least, separation, count or 0)
         owner = join(batch, space, fit, rule, owner) if count or least else owner
-        if audit and (found := audit(_labels(sample, batch, fit, owner), fit.slots)) is not None:
+        if audit and (found := audit(*_labelled(sample, batch, fit, owner), fit.slots)) is not None:
             fit = _with_groups(batch, fit, found)
         parent = join(batch, space, fit, rule._replace(separation=math.inf), owner) if listing else owner
         return fit_classes(batch, space, fit, owner, parent, count, spherical, trusted is not None, sample.frame.dim)
@@ -176,14 +176,15 @@ def _packed(fit: Fit, width: int) -> Fit:
 
 
 @stage()
-def _labels(sample: Sample, batch: Batch, fit: Fit, owner: Int[Array, " cells"]) -> Int[Array, " rows"]:
-    label = jnp.where(batch.weight > 0, jnp.append(owner, fit.slots)[fit.label], fit.slots)
-    return jnp.full(len(sample.x), fit.slots).at[batch.index].min(label)
+def _labelled(
+    sample: Sample, batch: Batch, fit: Fit, owner: Int[Array, " cells"]
+) -> tuple[Sample, Int[Array, " rows"]]:
+    return sample.subsample(batch.index, batch.weight), jnp.append(owner, fit.slots)[fit.label]
 
 
 @stage()
 def _with_groups(batch: Batch, fit: Fit, found: Int[Array, " rows"]) -> Fit:
     """Each new group takes a free slot, while there is one."""
-    free, found = jnp.nonzero(fit.cells.counts == 0, size=fit.slots, fill_value=-1)[0], found[batch.index]
+    free = jnp.nonzero(fit.cells.counts == 0, size=fit.slots, fill_value=-1)[0]
     label = jnp.where((found >= 0) & (free[found] >= 0), free[found], fit.label)
     return fit._replace(label=label, cells=fit.cells._replace(mass=jax.ops.segment_sum(batch.weight, label, fit.slots)))

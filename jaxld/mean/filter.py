@@ -21,6 +21,10 @@ from jaxld._core.stats import (
 
 MAX_ROUNDS = 24
 BINS = 128
+LONG_TAIL = 1.5  # trimmed deviations over which an exponential's tail falls by e
+CREDIBLE = 50  # rows; fewer cannot tell a long tail from junk, and lose less by trimming it than chance costs them
+VALLEY = 1.7  # standard errors; any more, and four rows of junk could not show one
+WINDOW = 0.5  # deviations to each side, over which the density of distances is averaged
 
 
 class Filtered(NamedTuple):
@@ -41,21 +45,23 @@ def spectral_filter(
     key: PRNGKeyArray,
     directions: int = 32,
     suspect: Bool[Array, " rows"] | bool = False,
+    lenient: ArrayLike = False,
 ) -> Filtered:
     """Remove rows, of weight `budget` at most, until no direction spreads more than a Gaussian sample would.
 
     `centre` is a rough first guess, and `dim` the dimension that the rows came from. Without `sigma`, the rows'
-    robust spread stands in for it. One round treats up to `directions` bad directions together. The
+    robust spread stands in for it, and very far rows must be gone already.
+    One round treats up to `directions` bad directions together. The
     `suspect` rows are judged like any others, but have no say in the centre and spread by which all are judged.
+    `lenient` is for rows whose core has been whitened: a long tail then stays, unless its rows gather further out.
     """
     least = weight.sum() - budget
 
     def one_round(state: Filtered) -> Filtered:
-        # Very far rows would swamp the covariance in float32; eight median distances is beyond any Gaussian's reach.
-        squares = squares_from(x, state.centre)
-        reach = jnp.maximum(64 * quantile(squares, state.weight, 0.5 * state.weight.sum()), _floor(sigma, dim))
-        near = jnp.where(squares <= reach, state.weight, 0)
-        near = jnp.where(near.sum() >= least, near, state.weight)
+        squares, near = squares_from(x, state.centre), state.weight
+        if sigma is not None:  # very far rows would swamp the covariance in float32; no Gaussian has them
+            reach = 64 * jnp.maximum(quantile(squares, near, 0.5 * near.sum()), dim * sigma**2)
+            near = jnp.where((squares <= reach) | (jnp.sum(near, where=squares <= reach) < least), near, 0)
         shares = divide(near, near.sum())
         round_key, count = jax.random.fold_in(key, state.rounds), jnp.maximum(effective_count(near), 1)
         shift, variances, axes = principal_axes(x, shares, state.centre, directions, round_key)
@@ -66,13 +72,13 @@ def spectral_filter(
             voice = jnp.where(suspect, 0, shares)
             voice = jnp.where(voice.any(), divide(voice, voice.sum()), shares)
             if sigma is None:
-                widest = _trimmed_variances(along, voice).max()
+                widest = jnp.maximum(_trimmed_variances(along, voice).max(), jnp.where(lenient, 1, 0))
                 spread = root(widest) * (1 + 3 / jnp.sqrt(count))
             else:
                 widest, spread = variances[0], sigma * gaussian_edge(dim, count)
             bad = jnp.sum(along**2 * shares, axis=1) > spread**2
             along = jnp.where(bad[:, None], along, 0)
-            keep = _inside_threshold(along, bad.sum(), spread, shares, voice, least / near.sum())
+            keep = _inside_threshold(along, bad.sum(), spread, shares, voice, least / near.sum(), lenient)
             return keep | ~bad.any(), widest
 
         # Rows that look like one round Gaussian, in their spectrum and in their lengths, need no trimming.
@@ -94,11 +100,6 @@ def _is_even(squares: Float[Array, " rows"], shares: Float[Array, " rows"], dim:
     """Whether the rows' lengths vary as little as one round Gaussian's."""
     relative = divide(jnp.where(shares > 0, squares, 0), jnp.sum(shares * squares))
     return jnp.sum(shares * (relative - 1) ** 2) <= 2.6 / dim
-
-
-def _floor(sigma: Array | None, dim: int) -> ArrayLike:
-    """Rows this near, squared, are never called very far: most rows may be tied while the rest spread by sigma."""
-    return 0.0 if sigma is None else 64 * dim * sigma**2
 
 
 def _trimmed_variances(along: Float[Array, "axes rows"], shares: Float[Array, " rows"]) -> Float[Array, " axes"]:
@@ -130,6 +131,7 @@ def _inside_threshold(
     shares: Float[Array, " rows"],
     voice: Float[Array, " rows"],
     least: Array,
+    lenient: ArrayLike,
 ) -> Bool[Array, " rows"]:
     """Cut on the distance within the bad subspace, where the tail most exceeds twice that of a Gaussian."""
 
@@ -146,9 +148,21 @@ def _inside_threshold(
     width = (jnp.sqrt(degrees) + 8) / BINS
     distance = jnp.sqrt(squares_about(centre)) / jnp.maximum(spread, 1e-18)
     bins = jnp.minimum(distance / width, BINS - 1).astype(jnp.int32)
-    tail = jax.lax.cumsum(sum_by_label(shares, bins, BINS), reverse=True)
+    histogram = sum_by_label(shares, bins, BINS)
+    tail = jax.lax.cumsum(histogram, reverse=True)
     # Wilson and Hilferty's approximation of the chi-square tail.
     skew = 2 / (9 * degrees)
     gaussian = norm.sf((((width * jnp.arange(BINS)) ** 2 / degrees) ** (1 / 3) - 1 + skew) / jnp.sqrt(skew))
-    excess = jnp.where(1 - tail >= least, tail - 2 * gaussian, 0)
+    edges = width * jnp.arange(BINS, dtype=float)
+    count = effective_count(shares)
+    long = jnp.maximum(count / (count + CREDIBLE) * jnp.exp((jnp.sqrt(degrees) - 1 - edges) / LONG_TAIL), gaussian)
+    expected = jnp.where(lenient & ~_in_valley(histogram * count, edges), long, gaussian)
+    excess = jnp.where(1 - tail >= least, tail - 2 * expected, 0)
     return (bins < jnp.argmax(excess)) | (excess.max() <= 0)
+
+
+def _in_valley(counts: Float[Array, " bins"], edges: Float[Array, " bins"]) -> Bool[Array, " bins"]:
+    """Where the rows are thinner than both nearer in and further out. The last bin has no width, and is left out."""
+    windows = dot((jnp.abs(edges[:, None] - edges[None, :-1]) <= WINDOW).astype(float), counts[:-1])
+    peaks = jnp.minimum(jax.lax.cummax(windows), jax.lax.cummax(windows, reverse=True))
+    return peaks - windows > VALLEY * jnp.sqrt(peaks + windows)

@@ -17,8 +17,7 @@ from jaxld._core.shapes import gate
 from jaxld._core.sharding import replicate, with_automatic_axes
 from jaxld._core.stage import bucket, stage
 from jaxld.fit import FEWEST, HEAVY, SLACK, Averages, Gaussians, batch_size, search
-from jaxld.mixture.audit import spheres_within
-from jaxld.mixture.learner import learn_spheres
+from jaxld.mixture.learner import learn_spheres, spheres_within
 from jaxld.mixture.model import Mixture, SphericalMixture
 from jaxld.mixture.subspace import subspace_rank
 from jaxld.multifilter.spectral import check_degree
@@ -75,7 +74,7 @@ def learn_mixture(
     arguments.require_size_if_traced(size, (sample, key))
     driver = {"compiled": size is not None, "progress": progress}
     if polish:
-        audit = None if count else functools.partial(spheres_within, sample, share, degree or 1, keys[2], **driver)
+        audit = None if count else functools.partial(spheres_within, share, degree or 1, keys[2], **driver)
         options = {"count": count, "spherical": spherical, "audit": audit}
         with tqdm(desc="learn_mixture", total=4, unit=" stages", disable=not progress or bool(size)) as bar:
             groups = search(rows, sample, share, keys[1], on_stage=bar.update, **options)

@@ -20,7 +20,7 @@ ROUND = 2  # times its mean spread: junk may stretch a hypothesis so far, and a 
 
 
 @stage("probes")
-def guess_sigmas(sample: Sample, share: ArrayLike, probes: int, key: PRNGKeyArray) -> Float[Array, " guesses"]:
+def guess_from_pairs(sample: Sample, share: ArrayLike, probes: int, key: PRNGKeyArray) -> Float[Array, " guesses"]:
     """Rising, and infinite where there are fewer. Two rows of one component are sigma sqrt(2 dim) apart.
 
     Each probe votes for the first octave in which its distances to the other rows peak, past half a component's weight.

@@ -4,18 +4,22 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int, PRNGKeyArray
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxld._core.linalg import dot, root
+from jaxld._core.result import is_traced
 from jaxld._core.rows import Rows
 from jaxld._core.sample import Sample
 from jaxld._core.shapes import gate, score_rows
 from jaxld._core.stage import bucket, stage
 from jaxld._core.stats import moments, widest_spread
+from jaxld.decode.audit import failing_scales
 from jaxld.decode.forest import grow_forest, plant, tails_of
+from jaxld.decode.scales import GUESSES, ladder
 from jaxld.fit import HEAVY, SLACK, Averages
 from jaxld.mean.filter import spectral_filter
-from jaxld.mixture.hypotheses import cluster, guess_sigmas
+from jaxld.mixture.hypotheses import cluster, guess_from_pairs
 from jaxld.mixture.subspace import Subspace, find_subspace
 
 MOST_PROBES = 4096
@@ -29,14 +33,34 @@ def learn_spheres(
     keys = list(jax.random.split(key, 6))
     reduced = _reduced(sample, find_subspace(sample, share, keys[0]))
     if sample.sigma is None:
-        guesses = guess_sigmas(reduced, share, min(bucket(32 / share), MOST_PROBES), keys[1])
+        guesses = guess_from_pairs(reduced, share, min(bucket(32 / share), MOST_PROBES), keys[1])
     else:
-        guesses = jnp.atleast_1d(sample.sigma)
-    label, complete = classes_of(reduced, guesses, share, degree, keys[2], compiled=compiled, progress=progress)
+        guesses = sample.guesses
+    label, complete = _classes(reduced, guesses, share, degree, keys[2], compiled=compiled, progress=progress)
     return _robust_means(rows, sample, reduced, label, bucket(1 / (HEAVY * share)), keys[3]), ~complete
 
 
-def classes_of(
+def spheres_within(
+    share: float, degree: int, key: PRNGKeyArray, sample: Sample, label: Int[Array, " rows"], slots: int, **driver: bool
+) -> Int[Array, " rows"] | None:
+    """The same learner, on those of the search's groups that fail their check: each row's class, or -1.
+
+    None if no group fails, so that the trees need not even be compiled.
+    """
+    check_key, key = jax.random.split(key)
+    scales = failing_scales(sample, label, share, slots, check_key)
+    if not is_traced(scales) and np.isinf(scales).all():
+        return None
+    return _classes(*_suspects(sample, label, scales), share, degree, key, **driver)[0]
+
+
+@stage()
+def _suspects(sample: Sample, label: Array, scales: Float[Array, " slots"]) -> tuple[Sample, Float[Array, " guesses"]]:
+    weight = jnp.where(jnp.append(scales, jnp.inf)[label] < jnp.inf, sample.weight, 0)
+    return dataclasses.replace(sample, weight=weight), ladder(scales, GUESSES)
+
+
+def _classes(
     sample: Sample, guesses: Array, share: float, degree: int, key: PRNGKeyArray, *, compiled: bool, progress: bool
 ) -> tuple[Int[Array, " rows"], Bool[Array, ""]]:
     """List decoding at each guess, then each row's class of hypotheses; and whether every tree was finished."""
@@ -67,7 +91,8 @@ def _robust_means(
 
     def filter_class(j: Array, label: Array) -> Array:
         own = jnp.where(label == j, sample.weight, 0)
-        kept = spectral_filter(sample.x, own, centres[j], FILTERED * own.sum(), sigmas[j], frame.dim, filter_key).weight
+        problem = sample.x, own, centres[j], FILTERED * own.sum(), sigmas[j], frame.dim, filter_key
+        kept = spectral_filter(*problem, lenient=True).weight  # or it would trim any shape into a sphere
         return jnp.where((label == j) & (kept == 0), -1, label)
 
     label = jax.lax.fori_loop(0, count, filter_class, label)

@@ -29,7 +29,7 @@ def linear_margin(level: Array, count: Array, dim: int, surprise: Array, largest
     count, quantile = jnp.minimum(count, MOST_ROWS), -ndtri(level)
 
     def halve(_: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = sum(bracket) / 2
+        middle = (bracket[0] + bracket[1]) / 2
         holds = _log_failure(middle, middle - quantile, level, count, dim) <= -surprise - 0.1
         return jnp.where(holds, bracket[0], middle), jnp.where(holds, middle, bracket[1])
 

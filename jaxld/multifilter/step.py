@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt8
 
-from jaxld._core.linalg import dot, normalise, squared_norm
+from jaxld._core.linalg import dot, normalise, root, rounding, squared_norm
 from jaxld._core.stage import stage
 from jaxld.multifilter.basic import ball_multifilter, linear_multifilter
 from jaxld.multifilter.certificate import certificate
@@ -32,6 +32,7 @@ class Node(eqx.Module):
         depth: the cuts that led to it.
         trims: how many of those were filters above degree 1.
         axis, origin, span: along `axis`, the last linear cut left the true mean within `span` of `origin`.
+        centre, radius: its parent's certificate, which still holds.
     """
 
     keep: Bool[Array, " rows"]
@@ -42,20 +43,14 @@ class Node(eqx.Module):
     axis: Float[Array, " dim"]
     origin: Float[Array, " dim"]
     span: Float[Array, "2"]
+    centre: Float[Array, " dim"]
+    radius: Float[Array, ""]
 
     @classmethod
     def root(cls, keep: Array, sigma: ArrayLike, tails: Tails, dim: int) -> "Node":
-        axis, span = jnp.zeros(dim).at[0].set(1), jnp.array([-jnp.inf, jnp.inf])
-        return cls(
-            keep,
-            jnp.asarray(sigma, float),
-            tails.core,
-            jnp.zeros((), int),
-            jnp.zeros((), int),
-            axis,
-            jnp.zeros(dim),
-            span,
-        )
+        origin, count, unknown = jnp.zeros(dim), jnp.zeros((), int), jnp.array([-jnp.inf, jnp.inf], float)
+        slab = origin.at[0].set(1), origin, unknown
+        return cls(keep, jnp.asarray(sigma, float), tails.core, count, count, *slab, origin, unknown[1])
 
 
 class Leaf(eqx.Module):
@@ -101,7 +96,8 @@ def main_subroutine(
     dim, keys = x.shape[1], jax.random.split(key, (degree, 2))
     subset = Subset.of(x, jnp.where(node.keep, weight, 0), node.sigma, node.kept, tails)
     spectrum = spectral_check(subset, 1, keys[0, 0])
-    radius = certificate(subset, spectrum, 1)
+    inherited = (node.radius + root(squared_norm(subset.mean - node.centre)) + rounding(node.centre)) / node.sigma
+    radius = jnp.minimum(certificate(subset, spectrum, 1), inherited)
     directions = jnp.concatenate([spectrum.vectors, _towards_outskirts(subset, spectrum.vectors, keys[0, 1])])
     cut, ranges = linear_multifilter(subset, directions, background=jnp.maximum(spectrum.bounds[1], 1))
     cut = ball_multifilter(subset, radius, degree).otherwise(cut)
@@ -149,7 +145,8 @@ def main_subroutine(
         slab = jax.tree.map(
             lambda *pair: jnp.where(cut.direction.any(), *pair), slab, (node.axis, node.origin, node.span)
         )
-        return Node(cut.keep[c], node.sigma, cut.kept[c], node.depth + 1, node.trims + trimmed, *slab)
+        confined = slab[0], slab[1], slab[2], leaf.mean, leaf.radius
+        return Node(cut.keep[c], node.sigma, cut.kept[c], node.depth + 1, node.trims + trimmed, *confined)
 
     return Outcome(verdict, cut.stage, (child(0), child(1)), leaf)
 

@@ -1,9 +1,7 @@
-"""The paper's stages check the search's groups, and the tree opens those that fail.
+"""The spectral check of the search's groups, each at its own scale. The tree then opens those that fail.
 
 A cell with a shape takes in a trail of junk that leads away from a round group, or to another. The tree cuts it off.
 """
-
-import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +9,11 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxld._core.blocks import cut, paste, sum_by_label
 from jaxld._core.linalg import divide, dot, root, squared_norm
-from jaxld._core.result import is_traced
 from jaxld._core.sample import Sample, choose
 from jaxld._core.sharding import replicate
 from jaxld._core.stage import stage
 from jaxld._core.stats import effective_count, gaussian_edge
-from jaxld.decode.scales import guess_sigmas
 from jaxld.fit import HEAVY, SLACK
-from jaxld.mixture.learner import classes_of
 from jaxld.multifilter import Subset, Tails, spectral_check
 from jaxld.polynomials import hermite
 
@@ -27,22 +22,11 @@ TOGETHER = 4  # groups in one vmap
 SIGNIFICANT = 5  # standard errors, for the worst of many groups
 
 
-def spheres_within(
-    sample: Sample, share: float, degree: int, key: PRNGKeyArray, label: Int[Array, " rows"], slots: int, **driver: bool
-) -> Int[Array, " rows"] | None:
-    """Each row's class among the whole spheres that hide in the groups `label`, or -1. None if all groups pass."""
-    check_key, key = jax.random.split(key)
-    suspects, guesses, failed = _check(sample, label, share, slots, check_key)
-    if not is_traced(failed) and not failed:
-        return None
-    return classes_of(suspects, guesses, share, degree, key, **driver)[0]
-
-
 @stage("slots")
-def _check(
+def failing_scales(
     sample: Sample, label: Int[Array, " rows"], share: ArrayLike, slots: int, key: PRNGKeyArray
-) -> tuple[Sample, Float[Array, " guesses"], Array]:
-    """The rows of the groups that fail, their scales, and whether there are any."""
+) -> Float[Array, " slots"]:
+    """For each heavy group that fails, the spread of the sphere that it may hide. Infinite for the others."""
     mass, order = jax.lax.top_k(sum_by_label(sample.weight, label, slots), slots)
 
     def check_some(turn: Array, scales: Array) -> Array:
@@ -52,10 +36,7 @@ def _check(
 
     heavy = mass >= HEAVY * share
     scales = jax.lax.fori_loop(0, -(-heavy.sum() // TOGETHER), check_some, jnp.full(slots, jnp.inf))
-    scales = jnp.where(heavy, scales, jnp.inf)
-    failed = jnp.zeros(slots + 1, bool).at[order].set(jnp.isfinite(scales))
-    suspects = dataclasses.replace(sample, weight=jnp.where(failed[label], sample.weight, 0))
-    return suspects, *replicate((guess_sigmas(scales, jnp.full(1, jnp.inf)), failed.any()), sample.x)
+    return replicate(scales.at[order].set(jnp.where(heavy, scales, jnp.inf)), sample.x)
 
 
 def _scale_if_failing(sample: Sample, weight: Float[Array, " rows"], key: PRNGKeyArray) -> Float[Array, ""]:

@@ -1,0 +1,101 @@
+"""Each of the paper's stages, end to end, on data where the answer is worse without it."""
+
+import jax
+import numpy as np
+import pytest
+from common import ALPHA, DIM, KEY, gaps, in_a_row, mixture, own_means, radius_holds
+
+import jaxld
+from jaxld import Status, datasets
+from jaxld._core.rows import read_rows
+from jaxld._core.sample import take_sample
+from jaxld.fit import search
+from jaxld.multifilter import Stage, Verdict
+
+
+def cuts(result):
+    return set(result.tree.stage[result.tree.verdict >= Verdict.FILTER])
+
+
+def search_alone(x, **options):
+    rows = read_rows(x, None, ALPHA)
+    sample = take_sample(rows, ALPHA, None, len(x), KEY, padded=True)
+    averages = search(rows, sample, ALPHA, KEY, **options).averages
+    return np.asarray(averages.means * sample.frame.unit)[np.asarray(averages.mass) > 0]
+
+
+@pytest.mark.parametrize(("estimator", "junk", "width"), [(jaxld.list_decode, 300, 0.3), (jaxld.learn_mixture, 160, 1)])
+def test_the_tree_cuts_off_a_trail_that_drags_the_searchs_mean(estimator, junk, width):
+    """Two spheres 16 apart, of which the first is at zero, and a line of junk between them."""
+    rng = np.random.default_rng(2)
+    x = in_a_row(rng, (280, 0, 1), (1720 - junk, 16, 1), (junk, 0, width))
+    x[-junk:, 0] += rng.uniform(0, 16, junk)
+    assert np.linalg.norm(search_alone(x, listing=estimator is jaxld.list_decode), axis=1).min() > 1.5
+    assert gaps(np.zeros(DIM), estimator(x, ALPHA, key=KEY)).min() < 0.6
+
+
+def test_a_long_gaussian_passes_its_check_and_stays_whole():
+    x = in_a_row(np.random.default_rng(0), (1000, 0, 1), (1000, 100, 1)) * np.float32([6] + [1] * (DIM - 1))
+    fit = jaxld.learn_mixture(x, ALPHA, key=KEY)
+    assert len(fit.valid) == 2 and fit.outlier_fraction < 0.01
+
+
+def test_the_quadratic_multifilter_finds_a_group_that_the_covariance_hides():
+    data = datasets.corrupted_gaussian(KEY, 60_000, 24, 0.01, "hidden")
+    result = jaxld.list_decode(data.x, 0.01, sigma=1.0, degree=2, polish=False, key=KEY)
+    assert Stage.QUADRATIC in cuts(result)
+    assert gaps(data.mean, result).min() < 1.5 and radius_holds(data.mean, result) and result.radii.max() < 6.5
+
+
+def test_the_multilinear_multifilter_parts_hidden_groups_that_the_eigenvectors_blend():
+    x, means = np.random.default_rng(0).standard_normal((60_000, 24), np.float32), 7 * np.eye(24)[:8]
+    x[4800:, :8] *= 0.64  # so that the covariance shows nothing
+    x[:4800] += np.repeat(means, 600, 0)
+    result = jaxld.list_decode(x, 0.01, sigma=1.0, degree=2, polish=False, key=KEY)
+    tree = result.tree
+    parted = (tree.parent >= 0) & (tree.stage[tree.parent] == Stage.MULTILINEAR) & (tree.mass < 0.02)
+    assert parted.any() and np.sum(gaps(means, result).min(1) < 1.5) >= 4 and radius_holds(means, result)
+
+
+def test_the_harmonic_multifilter_removes_junk_that_no_direction_or_ball_shows():
+    """The junk lies on a sphere in half of the coordinates."""
+    x = np.random.default_rng(0).standard_normal((200_000, 24), np.float32)
+    x[-4000:, 12:] = 0
+    x[-4000:] *= 9 / np.linalg.norm(x[-4000:], axis=1, keepdims=True)
+    result = jaxld.list_decode(x, 0.2, sigma=1.0, degree=2, polish=False, key=KEY)
+    assert cuts(result) == {Stage.HARMONIC} and radius_holds(np.zeros(24), result)
+    np.testing.assert_allclose(result.support, [0.98], atol=0.002)
+    np.testing.assert_allclose(result.spreads, [1], atol=0.005)  # with the junk, 1.023
+
+
+@pytest.mark.parametrize("size", [None, 8])
+def test_the_papers_learner_guesses_every_scale(size):
+    sigmas = np.array([0.1, 1, 3])
+    data = mixture(separation=16, sigmas=sigmas, junk=0.05)
+    fit = jaxld.learn_mixture(data.x, ALPHA, polish=False, size=size, key=KEY)
+    assert fit.ok and type(fit) is jaxld.SphericalMixture and fit.valid.sum() == 3
+    assert np.all(gaps(own_means(data.x, data.labels), fit).diagonal() < 0.1 * sigmas)
+    np.testing.assert_allclose(fit.sigmas[:3], sigmas, rtol=0.05)
+    assert np.mean(fit.predict(data.x) == data.labels) > 0.99
+
+
+def test_the_papers_learner_reduces_the_dimension_and_filters_each_component():
+    """In all 300 columns the tree could not part these groups. Junk beside each drags its plain mean by 0.8."""
+    data, rng = datasets.spherical_mixture(KEY, 2000, 300, 4, 14), np.random.default_rng(0)
+    x, junk = data.x.copy(), rng.random(2000) < 0.1
+    x[junk] = (data.model.means + 8 * np.eye(300)[:4])[data.labels[junk]] + rng.normal(0, 0.9, (junk.sum(), 300))
+    fit = jaxld.learn_mixture(x, 0.15, sigma=1.0, polish=False, key=KEY)
+    assert len(fit.valid) == 4 and gaps(own_means(x, np.where(junk, -1, data.labels)), fit).min(1).max() < 0.3
+
+
+def test_the_papers_learner_reports_groups_that_it_cannot_part():
+    with pytest.warns(RuntimeWarning, match="NO_GROUP"):
+        x = in_a_row(np.random.default_rng(0), (1000, 0, 1), (1000, 3, 1))
+        assert jaxld.learn_mixture(x, ALPHA, polish=False, key=KEY).status is Status.NO_GROUP
+
+
+def test_the_papers_learner_is_differentiated_as_an_average():
+    data = mixture(separation=16)
+    gradient = jax.grad(lambda x: jaxld.learn_mixture(x, ALPHA, polish=False, size=8, key=KEY).means[0, 0])(data.x)
+    np.testing.assert_allclose(gradient.sum(0), np.eye(DIM)[0], atol=1e-4)
+    assert not gradient[data.labels != 0].any()
