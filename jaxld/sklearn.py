@@ -1,13 +1,14 @@
 """scikit-learn estimators around jaxld's three functions. Needs the `sklearn` extra."""
 
+import numbers
 from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 import numpy as np
 from sklearn.base import BaseEstimator, ClusterMixin, OneToOneFeatureMixin, TransformerMixin
-from sklearn.utils import Tags, check_random_state
-from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+from sklearn.utils import Tags, check_array, check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxld import learn_mixture, list_decode, robust_mean
 from jaxld._core.new_rows import in_order
@@ -39,7 +40,11 @@ class _Estimator(BaseEstimator):
         return in_order(x, labels or None, getattr(self, "_columns", ()), "X")
 
     def _run(self, estimator: Callable[..., Any], x: np.ndarray, share: float, sample_weight: Any, **more: Any) -> Any:
-        weight = _check_sample_weight(sample_weight, x, ensure_non_negative=True)
+        weight = np.ones(len(x)) if sample_weight is None else sample_weight
+        weight = np.full(len(x), weight) if isinstance(weight, numbers.Real) else weight
+        weight = check_array(weight, ensure_2d=False, ensure_non_negative=True, input_name="sample_weight")
+        if weight.shape != (len(x),):
+            raise ValueError(f"sample_weight needs one entry for each row, shape ({len(x)},), not {weight.shape}.")
         key = jax.random.key(check_random_state(self.random_state).randint(2**31))
         # Absent rows round the length up, so that the folds of a cross-validation share one compilation.
         extra = max(bucket(len(x), 4), 256) - len(x)
@@ -113,7 +118,7 @@ class ListDecodableMean(_Estimator):
 
     Attributes:
         candidates_: the fitted `Candidates`.
-        means_, radii_, support_: its fields, as NumPy arrays.
+        means_, radii_, sigmas_, support_: its fields, as NumPy arrays.
     """
 
     def __init__(
@@ -131,18 +136,24 @@ class ListDecodableMean(_Estimator):
         x, options = self._read(X, reset=True), {"degree": self.degree, "tails": self.tails}
         found = self.candidates_ = self._run(list_decode, x, self.alpha, sample_weight, **options)
         self.means_, self.radii_, self.support_ = map(np.asarray, (found.means, found.radii, found.support))
+        self.sigmas_ = np.asarray(found.sigmas)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
         x = self._read(X)
         return np.pad(self.candidates_.inliers(x), ((1, 0), (0, 0))).argmax(0) - 1
 
+    def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
+        return self.fit(X, y, sample_weight).predict(X)
+
 
 class RobustLocation(OneToOneFeatureMixin, TransformerMixin, _Estimator):
     """`robust_mean` as a transformer that centres the rows.
 
     Attributes:
-        location_, sigma_, radius_: the result's mean, sigma and radius.
+        result_: the fitted `RobustMean`.
+        location_, sigma_, radius_, status_: its mean, sigma, radius and status.
+        covariance_: the covariance of the rows that were kept, formed on request; a sphere if `sigma` was given.
         support_: which training rows entered the mean.
     """
 
@@ -151,10 +162,19 @@ class RobustLocation(OneToOneFeatureMixin, TransformerMixin, _Estimator):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         x = self._read(X, reset=True)
-        result = self._run(robust_mean, x, self.eps, sample_weight)
+        result = self.result_ = self._run(robust_mean, x, self.eps, sample_weight)
         self.location_, self.sigma_, self.radius_ = np.asarray(result.mean), float(result.sigma), float(result.radius)
-        self.support_ = np.asarray(result.row_weights)[: len(x)] > 0
+        self.support_, self.status_ = np.asarray(result.row_weights)[: len(x)] > 0, result.status
         return self
+
+    @property
+    def covariance_(self) -> np.ndarray:
+        return np.asarray(self.result_.covariance())
+
+    def mahalanobis(self, X: Any) -> np.ndarray:
+        """Squared Mahalanobis distances, as scikit-learn's covariance estimators give them."""
+        x = self._read(X)
+        return np.asarray(self.result_.distances(x), float) ** 2
 
     def transform(self, X: Any) -> np.ndarray:
         return self._read(X) - self.location_

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import jaxld
-from jaxld import datasets, mixture, multifilter, plot, polynomials, sklearn, theory
+from jaxld import datasets, mixture, multifilter, optax, plot, polynomials, sklearn, theory
 
 
 def signature(name: str, function: Any) -> str:
@@ -40,7 +40,7 @@ def entry(name: str, item: Any) -> str:
 
 def reference() -> str:
     parts, seen = ["# API reference\n\nWritten by `python scripts/write_reference.py` from the docstrings."], []
-    for module in (jaxld, mixture, sklearn, plot, datasets, theory, multifilter, polynomials):
+    for module in (jaxld, mixture, optax, sklearn, plot, datasets, theory, multifilter, polynomials):
         parts.append(f"## {module.__name__}\n\n{prose(module)}")
         own = [name for name, item in vars(module).items() if getattr(item, "__module__", "") == module.__name__]
         for name in getattr(module, "__all__", own):

@@ -69,3 +69,69 @@ def test_a_tight_minority_that_touches_the_inliers_cannot_take_over():
 def test_a_tight_majority_is_kept():
     x = in_a_row(np.random.default_rng(0), (1040, 0, 0.1), (960, 5, 1))
     assert np.linalg.norm(jaxld.robust_mean(x, 0.48, key=KEY).mean) < 0.03
+
+
+CLEAN = {
+    "skewed": lambda rng: rng.exponential(size=(ROWS, DIM)),
+    "heavy-tailed": lambda rng: rng.standard_normal((ROWS, DIM)) / np.sqrt(rng.chisquare(3, (ROWS, 1))),
+    "rare events": lambda rng: rng.random((ROWS, DIM)) < 0.005,
+    "rare amounts": lambda rng: rng.exponential(size=(ROWS, DIM)) * (rng.random((ROWS, DIM)) < 0.1),
+    "counts": lambda rng: rng.poisson(0.7, (ROWS, DIM)),
+    "correlated": lambda rng: (
+        rng.standard_normal((ROWS, DIM)) @ rng.normal(size=(DIM, DIM)) * np.geomspace(1e-3, 1e3, DIM)
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", CLEAN)
+def test_clean_rows_of_any_shape_keep_their_mean(kind):
+    x = np.float32(CLEAN[kind](np.random.default_rng(0)))
+    result = jaxld.robust_mean(x, 0.1, key=KEY)
+    assert result.ok and np.linalg.norm((result.mean - x.mean(0)) / x.std(0)) < np.sqrt(DIM / ROWS)
+
+
+@pytest.mark.parametrize(("distance", "width"), [(4, 0), (6, 0), (6, 1), (1e6, 1)])
+def test_junk_is_found_in_the_inliers_own_shape(distance, width):
+    rng = np.random.default_rng(0)
+    z, mixing = (
+        in_a_row(rng, (1600, 0, 1), (400, distance, width)),
+        rng.normal(size=(DIM, DIM)) * np.geomspace(0.01, 100, DIM),
+    )
+    result = jaxld.robust_mean(np.float32(z @ mixing), 0.2, key=KEY)
+    assert result.ok and np.linalg.norm(np.linalg.solve(mixing.T, result.mean) - z[:1600].mean(0)) < 0.06
+
+
+def test_junk_in_a_column_that_is_otherwise_constant():
+    x = np.random.default_rng(0).standard_normal((ROWS, DIM), np.float32)
+    x[:, 0] = 1e6 * (np.arange(ROWS) < 100)
+    assert abs(jaxld.robust_mean(x, 0.1, key=KEY).mean[0]) < 1e-3
+
+
+def test_without_sigma_far_more_junk_than_stated_is_reported():
+    with pytest.warns(RuntimeWarning, match="Raise eps"):
+        result = jaxld.robust_mean(in_a_row(np.random.default_rng(0), (1400, 0, 1), (600, 10, 1)), 0.1, key=KEY)
+    assert result.status is Status.TOO_MUCH_JUNK
+
+
+@pytest.mark.parametrize("kind", ["noisy", "shifted beside a counter", "beside one heavy client"])
+def test_a_few_wide_clients(kind):
+    x, weight = np.random.default_rng(0).standard_normal((12, 1000), np.float32), np.ones(12)
+    if kind == "shifted beside a counter":
+        x[:3] += 10
+        x[:, 0] = 1e5 * np.arange(12)
+    else:
+        x[:3] *= 6
+    if kind == "beside one heavy client":
+        weight[-1] = 13
+    result = jaxld.robust_mean(x, 0.26, sample_weight=weight, key=KEY)
+    assert result.ok and (np.asarray(result.row_weights) > 0).tolist() == [False] * 3 + [True] * 9
+
+
+@pytest.mark.parametrize("sigma", [None, 3.0])
+def test_distances_follow_the_shape_that_was_used_and_survive_saving(sigma, tmp_path):
+    scales = np.linspace(0.5, 3, DIM)
+    x = np.float32(np.random.default_rng(0).standard_normal((ROWS, DIM)) * scales)
+    np.savez(tmp_path / "mean.npz", **jaxld.robust_mean(x, 0.1, sigma=sigma, key=KEY).to_dict())
+    result = jaxld.RobustMean(**np.load(tmp_path / "mean.npz"))
+    points = np.vstack([result.mean + np.diag(10 * scales), np.full(DIM, np.nan)])
+    np.testing.assert_allclose(result.distances(points), np.append(10 * scales / (sigma or scales), np.inf), rtol=0.05)

@@ -48,13 +48,12 @@ def test_the_quadratic_multifilter_finds_a_group_that_the_covariance_hides():
 
 
 def test_the_multilinear_multifilter_parts_hidden_groups_that_the_eigenvectors_blend():
-    x, means = np.random.default_rng(0).standard_normal((60_000, 24), np.float32), 7 * np.eye(24)[:8]
-    x[4800:, :8] *= 0.64  # so that the covariance shows nothing
-    x[:4800] += np.repeat(means, 600, 0)
+    x, means = np.random.default_rng(0).standard_normal((60_000, 24), np.float32), 8 * np.eye(24)[:16]
+    x[9600:, :16] *= 0.54  # so that the covariance shows nothing
+    x[:9600] += np.repeat(means, 600, 0)
     result = jaxld.list_decode(x, 0.01, sigma=1.0, degree=2, polish=False, key=KEY)
-    tree = result.tree
-    parted = (tree.parent >= 0) & (tree.stage[tree.parent] == Stage.MULTILINEAR) & (tree.mass < 0.02)
-    assert parted.any() and np.sum(gaps(means, result).min(1) < 1.5) >= 4 and radius_holds(means, result)
+    assert Stage.MULTILINEAR in cuts(result) and radius_holds(means, result)
+    assert np.sum(gaps(means, result).min(1) < 1.5) >= 6
 
 
 def test_the_harmonic_multifilter_removes_junk_that_no_direction_or_ball_shows():

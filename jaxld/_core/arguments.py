@@ -32,6 +32,12 @@ def check_eps(value: Any) -> float:
     return eps
 
 
+def check_fraction(name: str, value: Any) -> float:
+    if not 0 <= (fraction := _number(name, value)) < 1:
+        raise ValueError(f"{name} must be at least 0 and below 1, not {value}.")
+    return fraction
+
+
 def check_failure_probability(value: Any) -> float:
     if not 1e-30 <= (probability := _number("failure_probability", value)) < 1:
         raise ValueError(f"failure_probability must be at least 1e-30 and below 1, not {value}.")

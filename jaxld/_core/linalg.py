@@ -94,6 +94,19 @@ def top_eigenpairs(matrix: Float[Array, "n n"], count: int) -> tuple[Float[Array
     return values[::-1][:count], vectors.T[::-1][:count]
 
 
+def top_component(
+    gram: Float[Array, "n n"], shares: Float[Array, " n"], start: Array, steps: int
+) -> Float[Array, " n"]:
+    """Points' coordinates along their top principal axis, up to a factor, by power iteration on their Gram matrix."""
+    means = dot(gram, shares)
+    centred = gram - means[:, None] - means[None] + dot(shares, means)
+
+    def sharpen(_: Array, along: Array) -> Array:
+        return dot(centred, shares * divide(along, root(dot(shares, along**2))))
+
+    return jax.lax.fori_loop(0, steps, sharpen, start)
+
+
 def lanczos(
     apply: Callable[[Array], Array], size: int, count: int, key: PRNGKeyArray
 ) -> tuple[Float[Array, " k"], Float[Array, "k size"]]:

@@ -83,7 +83,7 @@ def _within_reach(
     # More than `eps` goes only if it is plainly beyond that, and if the rest are enough to show it.
     allowed = quantile(distance, weight, 0.999 * jnp.minimum(1 - eps, weight.sum()))
     plain = jnp.where(effective_count(jnp.where(distance <= reach, weight, 0)) >= FEW, PLAINLY * reach, jnp.inf)
-    reach = jnp.maximum(reach, jnp.minimum(allowed, plain))
+    reach = jnp.maximum(reach, jnp.minimum(jnp.where(reach < allowed, LEAST_REACH * allowed, 0), plain))
     return distance <= jnp.maximum(reach, quantile(distance, weight, weight.sum() / 2))
 
 

@@ -67,7 +67,8 @@ def basic_multifilter(
 
     keep = inside & (bins[best] >= decision.bins[:, :1]) & (bins[best] <= decision.bins[:, 1:])
     feasible = locations(decision.feasible, low[best], width[best])
-    cut = Cut(decision.verdict, jnp.asarray(int(stage)), keep, decision.kept, feasible, jnp.zeros_like(subset.mean))
+    nowhere = jnp.zeros_like(subset.mean)
+    cut = Cut(decision.verdict, jnp.asarray(int(stage)), keep, decision.kept, feasible, nowhere, decision.gain)
     return cut, best, locations(ranges, low[:, None], width[:, None])
 
 

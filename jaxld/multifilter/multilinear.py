@@ -19,7 +19,7 @@ def multilinear_multifilter(subset: Subset, tensor: Float[Array, "*dim"], key: P
 
     First Degree2Homogeneous on |tensor(y, ...)|^2. Then all arguments but one are fixed at a row, which leaves a
     linear function for BasicMultifilter. The paper draws those rows at random; here they are the ones on which the
-    polynomial is largest, and the fixing is repeated, which is a tensor power step.
+    polynomial is largest, and the fixing is repeated, which is a tensor power step. The better cut is taken.
     """
     unfolded = tensor.reshape(len(tensor), -1)
     cut = degree2_homogeneous(subset, dot(unfolded, unfolded.T), tensor.ndim)
@@ -30,4 +30,4 @@ def multilinear_multifilter(subset: Subset, tensor: Float[Array, "*dim"], key: P
     pilot = subset.pilot(key)[: max(FIXINGS, 2**24 // unfolded.shape[1])]
     _, largest = jax.lax.top_k(jnp.abs(homogeneous(tensor, pilot)), min(FIXINGS, len(pilot)))
     directions = jax.lax.fori_loop(0, min(tensor.ndim - 1, 3), fix, normalise(pilot[largest]))
-    return cut.otherwise(linear_multifilter(subset, directions, Stage.MULTILINEAR, degree=tensor.ndim)[0])
+    return cut.or_better(linear_multifilter(subset, directions, Stage.MULTILINEAR, degree=tensor.ndim)[0])

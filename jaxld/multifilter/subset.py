@@ -77,7 +77,15 @@ class Cut(eqx.Module):
     kept: Float[Array, "2"]
     feasible: Float[Array, "2 2"]
     direction: Float[Array, " dim"]
+    gain: Float[Array, ""]  # the share by which the radius should fall
 
     def otherwise(self, other: "Cut") -> "Cut":
         """This cut, or `other` if this one says YES."""
-        return jax.tree.map(lambda mine, theirs: jnp.where(self.verdict == Verdict.YES, theirs, mine), self, other)
+        return self._unless(self.verdict == Verdict.YES, other)
+
+    def or_better(self, other: "Cut") -> "Cut":
+        """This cut, or `other` if that promises clearly more."""
+        return self._unless(other.gain > 1.1 * self.gain, other)
+
+    def _unless(self, condition: Bool[Array, ""], other: "Cut") -> "Cut":
+        return jax.tree.map(lambda mine, theirs: jnp.where(condition, theirs, mine), self, other)

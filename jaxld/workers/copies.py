@@ -1,0 +1,21 @@
+"""Independent workers do not send the same thing. Colluders who stay near the mean stand out in no other way."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxld._core.linalg import divide
+
+ALIKE = 0.01  # of the squared distance within which a worker has an honest-sized set: a tenth of the distance
+ROUNDING = 1e-5  # of two squared lengths; a smaller squared distance is lost in their Gram matrix
+
+
+def squared_gaps(gram: Float[Array, "workers workers"]) -> Float[Array, "workers workers"]:
+    lengths = jnp.diag(gram)[:, None] + jnp.diag(gram)[None]
+    return jnp.where(lengths - 2 * gram > ROUNDING * lengths, lengths - 2 * gram, 0)
+
+
+def novelty(gaps: Float[Array, "workers workers"], honest: int) -> Float[Array, " workers"]:
+    """A block of n near copies weighs 1 / n in all. Copies lose no more weight than the dishonest workers have."""
+    scale = ALIKE * jnp.sort(gaps, axis=1)[:, honest - 1 : honest]
+    repeated = 1 - 1 / jnp.where(gaps > 0, jnp.exp(-gaps / scale), 1).sum(1) ** 2
+    return 1 - repeated * jnp.minimum(divide(jnp.asarray(len(gaps) - honest, float), repeated.sum()), 1)
