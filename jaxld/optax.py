@@ -10,7 +10,7 @@ import optax
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree, UInt32
 
 from jaxld._core import arguments
-from jaxld._core.sharding import with_automatic_axes
+from jaxld._core.sharding import on_any_mesh
 from jaxld.workers.majority import Record, decode_workers
 from jaxld.workers.minority import filter_workers
 from jaxld.workers.products import gram_matrix, weighted_sums
@@ -92,7 +92,7 @@ def _count_workers(updates: PyTree, params: PyTree, known: int) -> int:
     return count
 
 
-@with_automatic_axes
+@on_any_mesh
 def _aggregate(
     gradients: PyTree, state: AggregateState, honest: int, memory: float, score: Callable[..., Array] | None, kind: Any
 ) -> tuple[PyTree, AggregateState]:

@@ -10,6 +10,7 @@ import jax
 from jaxtyping import Array
 
 from jaxld._core.result import is_traced
+from jaxld._core.stage import with_standard_promotion
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -17,21 +18,27 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def replicate(tree: Any, like: Array) -> Any:
     """A whole copy of `tree` on every device of the mesh that holds `like`."""
     mesh = jax.typeof(like).sharding.mesh
-    return tree if mesh.empty else jax.lax.with_sharding_constraint(tree, jax.NamedSharding(mesh, jax.P()))
+    if mesh.empty or mesh.are_all_axes_manual:
+        return tree
+    return jax.lax.with_sharding_constraint(tree, jax.NamedSharding(mesh, jax.P()))
 
 
-def with_automatic_axes(function: Function) -> Function:
-    """Leave the placing of intermediates to the compiler even on explicit mesh axes, where sums over rows raise."""
+def on_any_mesh(function: Function) -> Function:
+    """Let an entry point take arrays on explicit mesh axes, and those of one device inside `jax.shard_map`."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        def is_array(leaf: Any) -> bool:
-            return isinstance(leaf, jax.Array)
+        arrays, rest = eqx.partition((args, kwargs), lambda leaf: isinstance(leaf, jax.Array), is_leaf=_is_plain_list)
 
-        def is_plain_list(node: Any) -> bool:  # nested lists of numbers would be slow to walk
-            return isinstance(node, list) and len(node) > 0 and isinstance(node[0], list | float | int)
+        def rejoined(arrays: Any) -> Any:
+            args, kwargs = eqx.combine(arrays, rest, is_leaf=_is_plain_list)
+            return function(*args, **kwargs)
 
-        arrays, rest = eqx.partition((args, kwargs), is_array, is_leaf=is_plain_list)
+        types = [jax.typeof(array) for array in jax.tree.leaves(arrays)]
+        if varying := tuple({axis for each in types for axis in each.manual_axis_type.varying}):
+            # Loops start from constants, which shard_map's check would not let become one device's own values.
+            unchecked = jax.jit(jax.shard_map(rejoined, in_specs=jax.P(), out_specs=jax.P(), check_vma=False))
+            return jax.lax.pcast(unchecked(arrays), varying, to="varying")
         sharded = [array for array in jax.tree.leaves(arrays) if jax.typeof(array).sharding.mesh.explicit_axes]
         if jax.sharding.get_abstract_mesh().explicit_axes:
             context = contextlib.nullcontext()
@@ -41,12 +48,12 @@ def with_automatic_axes(function: Function) -> Function:
             context = jax.sharding.use_abstract_mesh(jax.typeof(sharded[0]).sharding.mesh)
         else:
             context = jax.set_mesh(sharded[0].sharding.mesh)
-
-        def rejoined(arrays: Any) -> Any:
-            args, kwargs = eqx.combine(arrays, rest, is_leaf=is_plain_list)
-            return function(*args, **kwargs)
-
-        with context:
+        with context:  # on explicit axes a sum over rows raises, so the compiler must place the intermediates
             return jax.sharding.auto_axes(rejoined, out_sharding=jax.P())(arrays)
 
-    return cast(Function, call)
+    return cast(Function, with_standard_promotion(call))
+
+
+def _is_plain_list(node: Any) -> bool:
+    """Nested lists of numbers would be slow to walk."""
+    return isinstance(node, list) and len(node) > 0 and isinstance(node[0], list | float | int)

@@ -13,6 +13,17 @@ PROGRAMS = 80
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+def with_standard_promotion(function: Function) -> Function:
+    """jaxld's own code broadcasts and promotes as NumPy does, however strictly the caller's is checked."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            return function(*args, **kwargs)
+
+    return cast(Function, call)
+
+
 def stage(*static: str, donate: tuple[str, ...] = ()) -> Callable[[Function], Function]:
     """Jit a function. The arguments named `static` are compile-time constants, and those in `donate` are used up."""
 
@@ -25,7 +36,7 @@ def stage(*static: str, donate: tuple[str, ...] = ()) -> Callable[[Function], Fu
             shapes = tuple(leaf.shape if eqx.is_array(leaf) else () for leaf in leaves)
             return _program(function, constants, donate, structure, shapes)(**named)
 
-        return cast(Function, call)
+        return cast(Function, with_standard_promotion(call))
 
     return decorate
 

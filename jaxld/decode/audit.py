@@ -31,8 +31,9 @@ def failing_scales(
 
     def check_some(turn: Array, scales: Array) -> Array:
         groups, begin = cut(order, turn * TOGETHER, TOGETHER), turn * TOGETHER
+        own_key = jax.random.fold_in(key, turn)
         weights = jnp.where(label[None] == groups[:, None], sample.weight[None], 0)
-        return paste(scales, jax.vmap(_scale_if_failing, (None, 0, None))(sample, weights, key), begin)
+        return paste(scales, jax.vmap(_scale_if_failing, (None, 0, None))(sample, weights, own_key), begin)
 
     heavy = mass >= HEAVY * share
     scales = jax.lax.fori_loop(0, -(-heavy.sum() // TOGETHER), check_some, jnp.full(slots, jnp.inf))

@@ -13,7 +13,7 @@ from jaxld._core.new_rows import rows_like
 from jaxld._core.result import Result, Status, first_problem, is_traced, warn_unless_ok
 from jaxld._core.rows import Rows, read_rows
 from jaxld._core.sample import Sample, sample_size, span_of, take_sample
-from jaxld._core.sharding import replicate, with_automatic_axes
+from jaxld._core.sharding import on_any_mesh, replicate
 from jaxld._core.stage import stage
 from jaxld.decode.forest import grow_forest, plant, tails_of
 from jaxld.decode.radii import radii_from
@@ -71,7 +71,7 @@ def confine(
     return recount(sample, forest, tails), tails, tree
 
 
-@with_automatic_axes
+@on_any_mesh
 def certify(
     x: Any,
     means: Any,

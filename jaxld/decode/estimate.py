@@ -11,7 +11,7 @@ from jaxld._core import arguments
 from jaxld._core.result import warn_unless_ok, with_length
 from jaxld._core.rows import read_rows
 from jaxld._core.sample import Sample, take_sample
-from jaxld._core.sharding import with_automatic_axes
+from jaxld._core.sharding import on_any_mesh
 from jaxld._core.stage import bucket, stage
 from jaxld.decode.assemble import assemble
 from jaxld.decode.candidates import Candidates, read_trusted, with_trusted_radius
@@ -23,7 +23,7 @@ from jaxld.fit import search
 MOST_HINTS = 256  # more trusted rows shrink the radius, but steer no better
 
 
-@with_automatic_axes
+@on_any_mesh
 def list_decode(
     x: Any,
     alpha: float,

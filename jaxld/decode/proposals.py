@@ -26,7 +26,12 @@ def propose(
 
     This holds ListReduction's support test: an entry is valid only if it is heavy enough, and tight enough.
     """
-    keys, dim, classes, slots = jax.random.split(key, 3), sample.frame.dim, groups.classes, len(groups.classes.mass)
+    keys, dim, classes, slots = (
+        list(jax.random.split(key, 3)),
+        sample.frame.dim,
+        groups.classes,
+        len(groups.classes.mass),
+    )
     parent = jnp.where(classes.parent < slots, classes.parent, jnp.arange(slots))
     unions = groups.averages.pooled(parent)
     unions = unions._replace(mass=jnp.where(unions.mass > 1.1 * groups.averages.mass, unions.mass, 0))
@@ -35,7 +40,7 @@ def propose(
     batch = sample.subsample(groups.indices, groups.weight)
     x, weight, label = batch.x, batch.weight, jnp.minimum(classes.label[: len(groups.indices)], slots)
     labels = jnp.stack([label, jnp.append(parent, slots)[label]])
-    seen = jax.lax.map(lambda label: widest_spread(x, weight, label, slots, dim, keys[0]), labels)
+    seen = jax.lax.map(lambda label: widest_spread(x, weight, label, slots, dim, jax.random.clone(keys[0])), labels)
     spreads = jnp.maximum(seen.likely.ravel(), root(jax.lax.stop_gradient(variances)))
     steered = (jnp.arange(2 * slots) == 0) & trusted & (mass > 0)
     valid = (mass >= HEAVY * alpha) | steered

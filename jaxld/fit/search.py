@@ -86,7 +86,7 @@ def search(
     on_stage()
 
     def spheres(learn_units: ArrayLike) -> _Spheres:
-        fit, space, likelihood = grow(batch, learn_units, slots, keys[2])
+        fit, space, likelihood = grow(batch, learn_units, slots, jax.random.clone(keys[2]))
         if not is_traced(likelihood):
             fit = _packed(fit, _width(fit.cells.counts, max(128, 2 * (count or 0))))
         owner = join(batch, space, fit, Rule(0.0, separation, 0), _singletons(fit))

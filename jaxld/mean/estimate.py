@@ -18,7 +18,7 @@ from jaxld._core.result import Result, Status, column_names, first_problem, warn
 from jaxld._core.rows import Rows, read_rows
 from jaxld._core.sample import Sample, take_sample
 from jaxld._core.shapes import Shapes
-from jaxld._core.sharding import with_automatic_axes
+from jaxld._core.sharding import on_any_mesh
 from jaxld._core.stage import stage
 from jaxld._core.stats import (
     average,
@@ -87,7 +87,7 @@ def _distances(model: tuple[PyTree, Array, Shapes | None], x: Float[Array, "rows
     return jnp.where(finite, root(squared_norm(jnp.clip(y, -HUGE, HUGE))), jnp.inf)
 
 
-@with_automatic_axes
+@on_any_mesh
 def robust_mean(
     x: Any, eps: float, *, key: PRNGKeyArray, sigma: ArrayLike | None = None, sample_weight: Any = None
 ) -> RobustMean:
@@ -110,7 +110,7 @@ def robust_mean(
 
 @stage()
 def _estimate(rows: Rows, eps: ArrayLike, sigma: ArrayLike | None, key: PRNGKeyArray) -> RobustMean:
-    start_key, filter_key, check_key = jax.random.split(key, 3)
+    start_key, filter_key, check_key, key = jax.random.split(key, 4)
     sample = take_sample(rows, 1 - eps, sigma, len(rows.x), key, padded=False)
     frame = sample.frame
     shapes = None

@@ -31,7 +31,7 @@ def filter_any_shape(
     x: Float[Array, "rows dim"], weight: Float[Array, " rows"], one: Array, eps: ArrayLike, key: PRNGKeyArray
 ) -> tuple[Bool[Array, " rows"], Shapes]:
     """The rows to keep, which are never a minority, and their covariance. `one` is 1 in the units of `x`."""
-    (count, dim), keys = x.shape, jax.random.split(key, 3)
+    (count, dim), keys = x.shape, list(jax.random.split(key, 3))
     median, scales, units, widths = measure_columns(x, weight, one, eps, keys[0])
     exact = jnp.clip((x - median[None]) / units[None], -HUGE, HUGE)
     both = jnp.stack(

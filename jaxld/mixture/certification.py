@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxld._core.linalg import HUGE, divide, dot, normalise, root, rounding, squared_norm
 from jaxld._core.shapes import Shapes
+from jaxld._core.sharding import on_any_mesh
 from jaxld._core.stage import stage
 from jaxld._core.stats import chi_square_bound, quantile
 from jaxld.fit import SLACK
@@ -21,6 +22,7 @@ EVENTS = 3  # the mean, the layers and the spectrum share the failure probabilit
 LOWEST = -8.0  # a Gaussian centred this far outside a cell is not worth a radius
 
 
+@on_any_mesh
 @stage()
 def component_radii(
     means: Float[Array, "k dim"],
@@ -53,7 +55,7 @@ def component_radii(
         to_faces = -jnp.max(dot(normalise(others[nearest]), y.T) + faces[:, None], axis=0)
         depth = jnp.where(finite, jnp.minimum(to_faces, thresholds[j] / units[j] - root(squared_norm(y))), -1)
 
-        shift, error = _locate(y, depth, eps, chance, key)
+        shift, error = _locate(y, depth, eps, chance, jax.random.fold_in(key, j))
         if shapes is not None:
             shift, error = shapes.colour(shift[None], j[None])[0], error * shapes.take(j).widest()
         return (root(squared_norm(shift)) + error + rounding(means[j] / units[j])) * units[j]

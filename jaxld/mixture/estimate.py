@@ -14,7 +14,7 @@ from jaxld._core.result import Status, first_problem, heaviest_first, warn_unles
 from jaxld._core.rows import Rows, read_rows
 from jaxld._core.sample import Sample, sample_size, span_of, take_sample
 from jaxld._core.shapes import gate
-from jaxld._core.sharding import replicate, with_automatic_axes
+from jaxld._core.sharding import on_any_mesh, replicate
 from jaxld._core.stage import bucket, stage
 from jaxld.fit import FEWEST, HEAVY, SLACK, Averages, Gaussians, batch_size, search
 from jaxld.mixture.learner import learn_spheres, spheres_within
@@ -23,7 +23,7 @@ from jaxld.mixture.subspace import subspace_rank
 from jaxld.multifilter.spectral import check_degree
 
 
-@with_automatic_axes
+@on_any_mesh
 def learn_mixture(
     x: Any,
     min_weight: float,

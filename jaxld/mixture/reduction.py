@@ -8,11 +8,11 @@ from jaxtyping import ArrayLike, PRNGKeyArray
 from jaxld._core import arguments
 from jaxld._core.rows import read_rows
 from jaxld._core.sample import sample_size, take_sample
-from jaxld._core.sharding import with_automatic_axes
+from jaxld._core.sharding import on_any_mesh
 from jaxld.mixture.subspace import Subspace, find_subspace
 
 
-@with_automatic_axes
+@on_any_mesh
 def reduce_dimension(
     x: Any, min_weight: float, *, key: PRNGKeyArray, sigma: ArrayLike | None = None, sample_weight: Any = None
 ) -> Subspace:

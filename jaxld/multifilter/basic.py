@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxld._core.blocks import sum_by_label
 from jaxld._core.linalg import dot, squared_norm
+from jaxld._core.stage import with_standard_promotion
 from jaxld.multifilter.margins import LIFT
 from jaxld.multifilter.plans import BINS, SPLITS, sound_plans
 from jaxld.multifilter.preference import choose_plan
@@ -26,6 +27,7 @@ class _Decision(NamedTuple):
     feasible: Int[Array, "2 2"]
 
 
+@with_standard_promotion
 @jax.jit(static_argnames=("stage", "degree"))
 def basic_multifilter(
     subset: Subset,
@@ -72,6 +74,7 @@ def basic_multifilter(
     return cut, best, locations(ranges, low[:, None], width[:, None])
 
 
+@with_standard_promotion
 @jax.jit(static_argnames=("stage", "degree"))
 def linear_multifilter(
     subset: Subset,
@@ -87,6 +90,7 @@ def linear_multifilter(
     return eqx.tree_at(lambda cut: cut.direction, cut, directions[best]), ranges
 
 
+@with_standard_promotion
 @jax.jit(static_argnames="degree")
 def ball_multifilter(subset: Subset, radius: Float[Array, ""], degree: int = 1) -> Cut:
     """BasicMultifilter on the distance from the subset's mean, which is within `radius` of the inliers'.

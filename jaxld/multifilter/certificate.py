@@ -8,11 +8,13 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxld._core.linalg import dot
+from jaxld._core.stage import with_standard_promotion
 from jaxld.multifilter.spectral import Spectrum
 from jaxld.multifilter.subset import Subset
 from jaxld.polynomials import hermite, to_tensor
 
 
+@with_standard_promotion
 @jax.jit(static_argnames="degree")
 def certificate(subset: Subset, spectrum: Spectrum, degree: int) -> Float[Array, ""]:
     """A radius, in sigmas, around the subset's mean that holds the true mean if the subset holds the inliers."""

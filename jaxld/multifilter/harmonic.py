@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxld._core.blocks import map_rows
+from jaxld._core.stage import with_standard_promotion
 from jaxld.multifilter.basic import basic_multifilter
 from jaxld.multifilter.certificate import stretch
 from jaxld.multifilter.multilinear import multilinear_multifilter
@@ -14,6 +15,7 @@ from jaxld.multifilter.subset import Cut, Stage, Subset
 from jaxld.polynomials import harmonic
 
 
+@with_standard_promotion
 @jax.jit
 def harmonic_multifilter(subset: Subset, tensor: Float[Array, "*dim"], radius: ArrayLike, key: PRNGKeyArray) -> Cut:
     """The multifilter for the harmonic polynomial of a unit `tensor`, if the inliers' mean is within `radius`.

@@ -11,6 +11,7 @@ from jax.scipy.special import ndtr, ndtri
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxld._core.linalg import root
+from jaxld._core.stage import with_standard_promotion
 
 LIFT = 4.0  # distances are taken from this far above the rows' space, which smooths the cone at the centre
 MOST_ROWS = 1e5  # beyond, float32 would blur the exponent; a margin for fewer rows still holds
@@ -23,6 +24,7 @@ _TILTS = np.geomspace(0.005, 100, 32, dtype=np.float32)[:, None]
 _STRETCHES = 96
 
 
+@with_standard_promotion
 @jax.jit(static_argnames="dim")
 def linear_margin(level: Array, count: Array, dim: int, surprise: Array, largest: Array) -> Float[Array, ""]:
     """For all directions, by Gordon's min-max inequality. `largest` is a margin that is known to hold."""

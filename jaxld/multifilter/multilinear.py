@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxld._core.linalg import dot, normalise
+from jaxld._core.stage import with_standard_promotion
 from jaxld.multifilter.basic import linear_multifilter
 from jaxld.multifilter.quadratic import degree2_homogeneous
 from jaxld.multifilter.subset import Cut, Stage, Subset
@@ -13,6 +14,7 @@ from jaxld.polynomials import homogeneous
 FIXINGS = 8
 
 
+@with_standard_promotion
 @jax.jit
 def multilinear_multifilter(subset: Subset, tensor: Float[Array, "*dim"], key: PRNGKeyArray) -> Cut:
     """The multifilter for the symmetric multilinear polynomial `tensor(y1, ..., yd)`.

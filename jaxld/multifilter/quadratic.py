@@ -4,12 +4,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxld._core.stage import with_standard_promotion
 from jaxld.multifilter.basic import linear_multifilter
 from jaxld.multifilter.subset import Cut, Stage, Subset
 
 DIRECTIONS = 4
 
 
+@with_standard_promotion
 @jax.jit(static_argnames="degree")
 def degree2_homogeneous(subset: Subset, matrix: Float[Array, "dim dim"], degree: int = 2) -> Cut:
     """The multifilter for the polynomial `y @ matrix @ y`: BasicMultifilter along its leading eigenvectors.

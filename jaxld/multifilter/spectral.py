@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxld._core.blocks import sum_rows
 from jaxld._core.linalg import LANCZOS_STEPS, dot, lanczos, squared_norm, top_eigenpairs
+from jaxld._core.stage import with_standard_promotion
 from jaxld._core.stats import covariance
 from jaxld.multifilter.subset import Subset
 from jaxld.multifilter.tails import MAX_DEGREE
@@ -57,6 +58,7 @@ def is_dense(rows: int, dim: int, degree: int) -> bool:
     return size <= 512 and size**2 <= 2 * LANCZOS_STEPS * dim**degree
 
 
+@with_standard_promotion
 @jax.jit(static_argnames="degree")
 def spectral_check(subset: Subset, degree: int, key: PRNGKeyArray) -> Spectrum:
     """The top of the spectrum at `degree`, without forming the matrix where it is large."""
