@@ -2,6 +2,9 @@
 
 python scripts/benchmark.py decode mixture mean   # against scikit-learn, and faiss and ott-jax if installed
 python scripts/benchmark.py measured              # agreement with the labels of measured data
+python scripts/benchmark.py location              # robust_mean beside MinCovDet on measured data
+python scripts/benchmark.py device                # beside 25 plain Lloyd passes on the default device
+python scripts/benchmark.py lanes                 # the trees of several guesses stepped together, and in turn
 python scripts/benchmark.py cold                  # first-call time and peak memory, each in a new process
 python scripts/benchmark.py stages                # the main stages against this machine's peaks
 python scripts/benchmark.py growth                # time against rows, dimension, 1 / alpha and degree
@@ -26,6 +29,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from sklearn.cluster import HDBSCAN, KMeans
+from sklearn.covariance import MinCovDet
 from sklearn.datasets import load_digits, load_iris, load_wine
 from sklearn.metrics import adjusted_rand_score
 from sklearn.mixture import GaussianMixture
@@ -34,6 +38,8 @@ import jaxld
 from jaxld import datasets, multifilter
 from jaxld._core.rows import read_rows
 from jaxld._core.sample import take_sample
+from jaxld.decode.forest import plant, tails_of
+from jaxld.decode.walk import Problem, run_worklist
 from jaxld.fit.batch import take_batch
 from jaxld.fit.em import Fit, em_step
 from jaxld.fit.space import Space
@@ -71,10 +77,10 @@ def header(*cells: str) -> None:
     print("|" + "---|" * len(cells))
 
 
-def faiss_centres(x: np.ndarray, count: int) -> np.ndarray:
+def faiss_centres(x: np.ndarray, count: int, all_rows: bool) -> np.ndarray:
     import faiss
 
-    model = faiss.Kmeans(x.shape[1], count, seed=0)
+    model = faiss.Kmeans(x.shape[1], count, seed=0, max_points_per_centroid=len(x) if all_rows else 256)
     model.train(x)
     return model.centroids
 
@@ -101,7 +107,8 @@ def peers(with_hdbscan: bool) -> dict[str, Callable[[np.ndarray, int, float], An
         "KMeans": lambda x, k, _: KMeans(k, random_state=0).fit(x).cluster_centers_,
     }
     if importlib.util.find_spec("faiss"):
-        found["faiss"] = lambda x, k, _: faiss_centres(x, k)
+        found["faiss"] = lambda x, k, _: faiss_centres(x, k, False)
+        found["faiss, all rows"] = lambda x, k, _: faiss_centres(x, k, True)
     if importlib.util.find_spec("ott"):
         found["ott-jax"] = lambda x, k, _: ott_centres(x, k)
     return found | ({"HDBSCAN": lambda x, _, share: hdbscan_centres(x, share)} if with_hdbscan else {})
@@ -111,25 +118,24 @@ def worst_error(centres: Any, means: Any, sigmas: Any) -> float:
     return (np.linalg.norm(np.asarray(means)[:, None] - np.asarray(centres), axis=-1).min(1) / sigmas).max()
 
 
-def describe(centres: Any, means: Any, sigmas: Any, took: float) -> str:
-    """The worst true mean's error in its sigma, the number of centres, and the warm time."""
-    return f"{worst_error(centres, means, sigmas):.2f}, {len(np.unique(centres, axis=0))}, {took:.2f} s"
-
-
 def compare(problems: list[tuple], methods: dict[str, Callable[..., Any]]) -> None:
-    header("problem", "oracle", *methods)
-    times = []
-    for name, x, labels, means, sigmas, count, share in problems:
-        cells = []
-        for method, fit in methods.items():
-            compiled = "jax" in method
-            took, centres = timed(functools.partial(fit, x, count, share), 3 if "jaxld" in method else 1, compiled)
-            cells.append(describe(centres, means, sigmas, took))
-            times.append(took)
-        oracle = [x[labels == j].mean(0) for j in range(len(means))]
-        row(name, f"{worst_error(oracle, means, sigmas):.2f}", *cells)
-    typical = dict(zip(methods, np.exp(np.log(times).reshape(len(problems), -1).mean(0)), strict=True))
-    row("time / GaussianMixture's", "", *(f"{took / typical['GaussianMixture']:.2f}" for took in typical.values()))
+    """The worst true mean's error in its sigma, and then the warm times."""
+    header("error", "oracle", *methods)
+    times = np.zeros((len(problems), len(methods)))
+    for i, (name, x, labels, means, sigmas, count, share) in enumerate(problems):
+        found = [[x[labels == j].mean(0) for j in range(len(means))]]
+        for j, (method, fit) in enumerate(methods.items()):
+            call = functools.partial(fit, x, count, share)
+            times[i, j], centres = timed(call, 3 if "jaxld" in method else 1, "jax" in method)
+            found.append(centres)
+        row(name, *(f"{worst_error(centres, means, sigmas):.2f}" for centres in found))
+    header("seconds", *methods)
+    for problem, took in zip(problems, times, strict=True):
+        row(problem[0], *(f"{each:.2f}" for each in took))
+    typical = np.exp(np.log(times).mean(0))
+    row(
+        "over GaussianMixture's", *(f"{each:.2f}" for each in typical / typical[list(methods).index("GaussianMixture")])
+    )
 
 
 def decode() -> None:
@@ -188,6 +194,68 @@ def mean() -> None:
     row(*errors, f"{took:.3f} s", f"{took / covariance:.1f}")
 
 
+def location() -> None:
+    """Each set's largest class, with a fifth of its rows spoiled. Mahalanobis errors, as means over ten draws."""
+    header("data", "junk", "robust_mean", "MinCovDet", "plain mean")
+    for name, load in {"iris": load_iris, "wine": load_wine}.items():
+        x, labels = load(return_X_y=True)
+        own, others = (x[(labels == np.bincount(labels).argmax()) == side] for side in (True, False))
+        precision, bad, dim, rng = np.linalg.inv(np.cov(own.T)), len(own) // 5, x.shape[1], np.random.default_rng(0)
+        for kind in ("none", "another class", "uniform", "one column shifted"):
+            errors = []
+            for _ in range(10):
+                rows = rng.permutation(own)
+                rows[:bad] = {
+                    "none": rows[:bad],
+                    "another class": rng.permutation(others)[:bad],
+                    "uniform": own.min(0) + np.ptp(own, axis=0) * rng.uniform(-0.5, 1.5, (bad, dim)),
+                    "one column shifted": rows[:bad] + 6 * own.std(0) * (np.arange(dim) == rng.integers(dim)),
+                }[kind]
+                peer = MinCovDet(random_state=0).fit(rows / own.std(0)).location_ * own.std(0)
+                gaps = np.array([jaxld.robust_mean(rows, 0.25, key=KEY).mean, peer, rows.mean(0)])
+                gaps -= rows[bad * (kind != "none") :].mean(0)
+                errors.append(np.sqrt(np.sum(gaps @ precision * gaps, axis=1)))
+            row(name, kind, *(f"{error:.2f}" for error in np.mean(errors, axis=0)))
+
+
+@jax.jit(static_argnums=1)
+def lloyd(x: jax.Array, count: int) -> jax.Array:
+    def step(_: int, centres: jax.Array) -> jax.Array:
+        own = jax.nn.one_hot(jnp.argmin(jnp.sum(centres**2, axis=1) - 2 * x @ centres.T, axis=1), count)
+        return own.T @ x / jnp.maximum(own.sum(0), 1)[:, None]
+
+    return jax.lax.fori_loop(0, 25, step, x[:count])
+
+
+def device() -> None:
+    """The rows are on the device already. A CPU gets a tenth of the large problem's."""
+    large = 10**6 if jax.default_backend() == "cpu" else 10**7
+    problems = {
+        "crumbs": (datasets.corrupted_gaussian(KEY, 20_000, 64, 0.05, "crumbs"), 0.05, 20),
+        "dirty": (datasets.spherical_mixture(KEY, 65_536, 64, 16, 10, junk=0.1), 0.04, 16),
+        f"{large:,} by 128": (datasets.spherical_mixture(KEY, large, 128, 16, 10, junk=0.1), 0.04, 16),
+    }
+    header("problem", "jaxld", "25 Lloyd passes", "ratio", "same bits twice")
+    for name, (data, share, count) in problems.items():
+        estimator = functools.partial(jaxld.list_decode, sigma=1.0) if name == "crumbs" else jaxld.learn_mixture
+        call = functools.partial(estimator, x := jax.device_put(data.x), share, key=KEY)
+        (ours, result), plain = timed(call), timed(functools.partial(lloyd, x, count))[0]
+        row(name, f"{ours:.3f} s", f"{plain:.3f} s", f"{ours / plain:.1f}", np.array_equal(result.means, call().means))
+
+
+def lanes() -> None:
+    """Twelve groups at four scales, with a guess for each scale."""
+    sigmas = np.geomspace(0.1, 3, 4, dtype=np.float32)
+    x = datasets.spherical_mixture(KEY, 20_000, 32, 12, 16, sigmas=np.repeat(sigmas, 3)).x
+    sample = take_sample(read_rows(x, None, 0.05), 0.05, None, len(x), KEY, padded=True)
+    tails = tails_of(sample, 0.05, 1e-3, False)
+    problem = Problem(sample.x, sample.weight, plant(sample, sigmas / sample.frame.unit, tails, 0.05, KEY), tails, KEY)
+    header("nodes stepped together", "nodes", "time")
+    for count in (1, 2, 4):
+        took, (_, tree) = timed(functools.partial(run_worklist, problem, 1, 256, count, 1.0, int))
+        row(count, len(tree), f"{took:.2f} s")
+
+
 def first_call(name: str) -> tuple[str, ...]:
     x = datasets.corrupted_gaussian(KEY, 20_000, 64, 0.05 if name != "robust_mean" else 0.95, "crumbs").x
     call = functools.partial(getattr(jaxld, name), x, 0.05, sigma=1.0, key=KEY)
@@ -217,7 +285,7 @@ def stages() -> None:
     x, weight = jax.random.normal(KEY, (rows, dim)), jnp.full(rows, 1 / rows)
     subset = multifilter.Subset.of(x, weight, 1.0, 1.0, multifilter.Tails.of(weight, 0.05, dim))
     sample = take_sample(read_rows(x, None, 0.05), 0.05, None, rows, KEY, padded=True)
-    batch = take_batch(sample, 0.05, None, False, rows, KEY)[0]
+    batch = take_batch(sample, 0.05, None, rows, KEY)[0]
     space, step = Space.round(batch, jnp.ones(dim)), jax.jit(em_step)
     fit = Fit.of(space, batch, jnp.arange(rows) % 64, 64)
     calls = {  # the call, its necessary multiplications for each entry of x, and its necessary passes over x
@@ -244,13 +312,15 @@ def growth() -> None:
         x, cells = jax.device_put(data.x), []
         fits = functools.partial(jaxld.list_decode, sigma=1.0, degree=degree), jaxld.learn_mixture
         for fit in fits[: 1 if degree > 1 else 2]:
-            took, result = timed(functools.partial(fit, x, alpha, key=KEY), 2)
-            cells.append(describe(result.means, data.model.means, 1, took))
+            took = timed(functools.partial(fit, x, alpha, key=KEY), 2)[0]
+            cells.append(f"{took:.2f} s")
         row(f"{rows:,}", dim, alpha, degree, *cells, *[""] * (degree > 1))
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (decode, mixture, measured, mean, cold, stages, growth)}
+    parts = {
+        part.__name__: part for part in (decode, mixture, measured, mean, location, device, lanes, cold, stages, growth)
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument(
         "parts", nargs="*", metavar="part", default=["decode", "mixture", "mean"], help=", ".join(parts)

@@ -106,15 +106,33 @@ def test_a_leafs_own_mean_is_differentiated_as_an_average_even_without_size():
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_programs_lower_for_accelerators_with_precision_pinned(name):
+def test_programs_lower_for_accelerators_with_precision_pinned_and_no_key_reused(name):
     options = {} if name == "robust_mean" else {"degree": 2}
     call = jax.jit(lambda x: first_mean(CALLS[name](x, **options)))
-    text = jax.export.export(call, platforms=["cuda", "tpu"])(
-        jax.ShapeDtypeStruct((ROWS, 40), jnp.float32)
-    ).mlir_module()
+    with jax.debug_key_reuse(True):
+        exported = jax.export.export(call, platforms=["cuda", "tpu"])(jax.ShapeDtypeStruct((ROWS, 40), jnp.float32))
+    text = exported.mlir_module()
     products = [line for line in re.findall(r"stablehlo\.dot_general.*", text) if "xf32>" in line]
     assert products and all("precision = [HIGHEST, HIGHEST]" in line for line in products)
     assert "_callback" not in text and "xf64>" not in text
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_inside_shard_map_results_are_each_devices_own(name):
+    """Only traced, but for the estimator that is quick to compile."""
+    mesh, data = jax.sharding.Mesh(jax.devices()[:1], ("d",)), mixture()
+
+    def fit(x):
+        mean = first_mean(CALLS[name](x, sigma=1.0))
+        assert jax.typeof(mean).manual_axis_type.varying == {"d"}
+        return mean
+
+    call, x = jax.jit(jax.shard_map(fit, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))), jnp.asarray(data.x)
+    assert call.eval_shape(x).shape == (DIM,)
+    if name == "robust_mean":
+        with jax.transfer_guard_device_to_host("disallow"):
+            mean = call(x)
+        assert np.linalg.norm(mean - np.float32(own_means(data.x, data.labels)[0])) < 0.1
 
 
 def test_new_data_of_the_same_shape_compiles_nothing_large_and_settings_stay(caplog):
