@@ -133,9 +133,8 @@ def compare(problems: list[tuple], methods: dict[str, Callable[..., Any]]) -> No
     for problem, took in zip(problems, times, strict=True):
         row(problem[0], *(f"{each:.2f}" for each in took))
     typical = np.exp(np.log(times).mean(0))
-    row(
-        "over GaussianMixture's", *(f"{each:.2f}" for each in typical / typical[list(methods).index("GaussianMixture")])
-    )
+    typical /= typical[list(methods).index("GaussianMixture")]
+    row("over GaussianMixture's", *(f"{each:.2f}" for each in typical))
 
 
 def decode() -> None:

@@ -6,6 +6,7 @@ import pytest
 
 from jaxld._core.blocks import map_rows, sum_by_label, sum_rows
 from jaxld._core.linalg import Anchored, squared_distances
+from jaxld._core.stage import stage
 from jaxld._core.stats import covariance
 
 
@@ -24,7 +25,7 @@ def test_every_row_counts_once_and_keeps_its_place(rows):
 def test_covariance_far_from_the_origin():
     rng = np.random.default_rng(0)
     x, weight = np.float32(1e4 + rng.standard_normal((20_001, 40)) * np.arange(1, 41) / 10), rng.random(20_001)
-    shift, matrix = jax.jit(covariance)(x, weight / weight.sum(), x[0])
+    shift, matrix = stage()(covariance)(x, weight / weight.sum(), x[0])
     np.testing.assert_allclose(x[0] + np.asarray(shift, float), np.average(x.astype(float), 0, weight), atol=1e-4)
     np.testing.assert_allclose(matrix, np.cov(x.T, aweights=weight, bias=True), atol=1e-3)
 
@@ -34,7 +35,7 @@ def test_distances_within_tight_groups_far_from_the_pivot(told):
     rng = np.random.default_rng(0)
     places = np.array([0, 1, 30, 1e3, 1e5])[:, None] * rng.standard_normal((5, 8))
     x = np.float32(np.repeat(places, 50, 0) + rng.standard_normal((250, 8)))
-    found = jax.jit(squared_distances)(x[::50], Anchored.at(x[0], x), np.full(5, 8.0) if told else None)
+    found = stage()(squared_distances)(x[::50], Anchored.at(x[0], x), np.full(5, 8.0) if told else None)
     np.testing.assert_allclose(found, ((x[::50, None].astype(float) - x) ** 2).sum(-1), rtol=1e-3, atol=1e-2)
 
 

@@ -3,6 +3,7 @@
 import runpy
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from common import ALPHA, DIM, KEY, ROOT, ROWS, gaps, in_a_row, mixture, own_means
@@ -76,11 +77,15 @@ def test_certify_reports_that_no_group_is_tight_enough():
 
 
 def test_trusted_rows_give_a_radius_that_follows_their_scatter():
-    """One wide direction among 200. A sphere of that width would put the trusted mean 7 off."""
-    scales = np.where(np.arange(200) == 0, 1, 0.05)
-    x = np.float32(np.random.default_rng(0).standard_normal((ROWS + 5, 200)) * scales)
-    result = jaxld.list_decode(x[5:], 0.01, sigma=1.0, degree=1, trusted=x[:5], key=KEY)
-    assert np.linalg.norm(result.means[0]) <= result.radii[0] < 3.5
+    """One wide direction among 200, and a ball that says nothing. A sphere that wide would put their mean 7 off."""
+    fields = [np.zeros((1, 200)), [1e3], [1], [1], [True], [1], [1]]
+    result = jaxld.Candidates(
+        *(jnp.asarray(field, bool if field[0] is True else float) for field in fields), jnp.asarray(0)
+    )
+    draws = np.random.default_rng(0).standard_normal((200, 5, 200)) * np.where(np.arange(200) == 0, 1, 0.05)
+    errors = np.linalg.norm(draws.mean(1), axis=1)
+    bounds = np.array([result.selected_radius(rows, 0.1) for rows in draws]) - errors
+    assert np.all(errors <= bounds) and bounds.max() < 3
 
 
 @pytest.mark.parametrize("covariance", ["auto", "spherical"])

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import jaxld
 from jaxld import Status, datasets
+from jaxld._core.stage import stage
 from jaxld.decode.naive import naive_clustering
 from jaxld.decode.radii import largest_bounds
 from jaxld.decode.scales import guess_sigmas, neighbour_distances
@@ -121,7 +122,9 @@ def test_scores_inliers_and_select():
         assert result.select(rows[:3]) == result.select(rows[0]) == i
         assert (inliers[i] != (data.labels == j)).mean() < 0.01
         spread = float(result.spreads[i])
-        expected = -np.sum((rows - result.means[i]) ** 2, 1) / (2 * spread**2) - DIM / 2 * np.log(2 * np.pi * spread**2)
+        expected = -np.sum((rows - np.asarray(result.means[i])) ** 2, 1) / (2 * spread**2) - DIM / 2 * np.log(
+            2 * np.pi * spread**2
+        )
         np.testing.assert_allclose(scores[i, data.labels == j], expected, rtol=1e-4)
 
 
@@ -136,7 +139,7 @@ def test_no_group_is_reported():
 def test_without_sigma_some_finite_ball_holds_the_mean(distance):
     x = in_a_row(np.random.default_rng(distance), (200, 0, 1), (1580, distance, 1), (220, -0.6 * distance, 0.01))
     result = jaxld.list_decode(x, ALPHA, key=KEY)
-    assert result.ok and np.any((gaps(np.zeros(DIM), result) <= result.radii) & (result.radii < 10))
+    assert result.ok and np.any((gaps(np.zeros(DIM), result)[0] <= result.radii) & (result.radii < 10))
 
 
 def test_one_row_shows_no_spread():
@@ -200,7 +203,7 @@ def test_radii_cover_every_point_of_a_leaf_for_any_list(seed):
         Leaf.blank(np.zeros((8, 3))), radius=5.0, axes=axes, spans=spans, widths=widths, sigma=1.0
     )
     forest = Forest(jax.tree.map(lambda field: np.asarray(field)[None], leaf), 1, True, np.inf)
-    radii = np.asarray(jax.jit(largest_bounds)(means, np.ones(6), np.ones(6, bool), forest))
+    radii = np.asarray(stage()(largest_bounds)(means, np.ones(6), np.ones(6, bool), forest))
 
     points = rng.uniform(-5, 5, (20_000, 3))
     along, norms = points @ axes.T, np.linalg.norm(points, axis=1, keepdims=True)
@@ -214,7 +217,9 @@ def test_neighbour_distances_match_a_sort_even_far_from_the_origin():
     x = np.random.default_rng(0).standard_normal((2048, DIM), np.float32)
     x[1::2] += 1e5
     expected = np.sort(np.linalg.norm(x[:40, None].astype(float) - x, axis=-1))[:, 99]
-    np.testing.assert_allclose(neighbour_distances(x[:40], x, WEIGHT, np.float32(99.5 / 2048)), expected, rtol=2e-3)
+    np.testing.assert_allclose(
+        stage()(neighbour_distances)(x[:40], x, WEIGHT, np.float32(99.5 / 2048)), expected, rtol=2e-3
+    )
 
 
 def test_sigma_guesses_serve_every_spread():

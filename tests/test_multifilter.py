@@ -34,7 +34,7 @@ def step(x, inliers, degree):
 def assert_multifilter_condition(verdict, keep, kept, inliers):
     assert verdict != Verdict.NO
     if verdict != Verdict.YES:
-        keep = np.asarray(keep)[: 1 + (verdict == Verdict.SPLIT)]
+        keep = np.asarray(keep)[: 1 + bool(verdict == Verdict.SPLIT)]
         assert np.sum(keep.sum(1) ** 2) <= ROWS**2 and keep.sum(1).max() < ROWS
         assert np.any(keep[:, :inliers].mean(1) >= np.asarray(kept)[: len(keep)] - 1e-3)
         assert min(kept[: len(keep)]) >= 0.6 - 1e-6

@@ -68,7 +68,7 @@ def test_workers_who_have_earned_trust_cannot_cash_it_in(bad):
 def test_honest_workers_may_be_exact_copies(bad, noise):
     sent = np.tile(TRUTH, (20, WORKERS, 1))
     sent[:, -bad:] = -2 * TRUTH + noise * np.random.default_rng(0).standard_normal((20, bad, DIM))
-    assert np.linalg.norm(run(bad, sent)[0] - TRUTH, axis=1).max() < 0.05 * np.linalg.norm(TRUTH)
+    assert np.linalg.norm(run(bad, sent)[0] - TRUTH[None], axis=1).max() < 0.05 * np.linalg.norm(TRUTH)
 
 
 def test_a_small_shift_shows_more_over_many_steps_than_at_one():

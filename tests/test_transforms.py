@@ -14,6 +14,8 @@ import jaxld
 from jaxld import Status
 from jaxld._core import stage as _stage
 
+pytestmark = pytest.mark.usefixtures("compiled_quickly")
+
 CALLS = {
     "list_decode": lambda x, **options: jaxld.list_decode(x, ALPHA, size=8, key=KEY, **options),
     "learn_mixture": lambda x, **options: jaxld.learn_mixture(x, ALPHA, size=8, key=KEY, **options),
@@ -47,7 +49,7 @@ def test_the_compiled_driver_gives_the_worklists_answer(attack):
     assert padded.valid.tolist() == [True] * length + [False] * (20 - length)
     np.testing.assert_allclose(padded.means[:length], natural.means, atol=1e-3)
     np.testing.assert_allclose(padded.radii[:length], natural.radii, rtol=1e-3)
-    assert np.all(padded.means[length:] == padded.means[0]) and not padded.support[length:].any()
+    assert np.all(padded.means[length:] == padded.means[:1]) and not padded.support[length:].any()
 
 
 def test_a_list_that_does_not_fit_is_not_ok_and_its_radii_still_hold():
@@ -67,7 +69,7 @@ def test_a_missing_size_is_explained(estimator, transform):
 
 
 def messy():
-    data = mixture(junk=0.05)
+    data = mixture(junk=0.05, separation=16)  # so that no row is on the edge of a selection
     x, junk = data.x.copy(), data.labels < 0
     x[np.flatnonzero(junk)[:3]] = np.float32([[np.nan], [np.inf], [1e30]])
     real = np.flatnonzero(data.labels == 0)

@@ -51,7 +51,7 @@ class Anchored(NamedTuple):
 
     @classmethod
     def at(cls, pivot: Array, points: Array) -> "Anchored":
-        offsets = points - pivot
+        offsets = points - pivot[None]
         return cls(points, pivot, offsets, squared_norm(offsets))
 
 

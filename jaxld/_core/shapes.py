@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxld._core.linalg import HUGE, dot, root, squared_norm
+from jaxld._core.stage import with_standard_promotion
 
 PREFIX = "shape_"  # of the fields' names in a saved result
 ROUNDING = 0.01  # of a squared distance: what may seem to lie across a basis that spans the rows
@@ -108,6 +109,7 @@ class Shapes(eqx.Module):
         by_units = self.units.max() * jnp.sqrt(jnp.maximum(squared_norm(along).max(initial=0), across))
         return jnp.minimum(by_units, len(self.units) ** 0.5)  # the variances sum to the dimension
 
+    @with_standard_promotion
     def matrices(self, view: Float[ArrayLike, "size dim"] | None = None) -> Float[Array, "k size size"]:
         """The covariances, or those of the rows' products with `view`."""
         scaled = jnp.diag(self.units) if view is None else jnp.multiply(view, self.units)

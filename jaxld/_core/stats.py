@@ -15,7 +15,7 @@ DENSE = 256  # up to this dimension a covariance is cheaper to form than to appl
 
 def average(x: Float[Array, "rows dim"], weight: Float[Array, " rows"]) -> Float[Array, " dim"]:
     """The weighted mean, summed about one of the rows so that a common offset costs no precision."""
-    pivot = x[jnp.argmax(weight)]
+    pivot = x[jnp.full(2, jnp.argmax(weight))][0]  # to slice out one row, XLA would gather all of a sharded x
     return pivot + divide(sum_rows(lambda weight, x: dot(weight, x - pivot), weight, x), weight.sum())
 
 

@@ -68,7 +68,7 @@ def run_worklist(
         walk = _advance(walk, problem, degree, lanes, size)
         on_steps(int(walk.steps) - steps)
         steps = int(walk.steps)
-    columns = np.asarray(walk.record, float)[:steps].T
+    columns = np.array(walk.record, float)[:steps].T
     columns[5:] *= unit
     return walk.forest, Tree(*columns[:3].astype(int), *columns[3:])
 

@@ -146,7 +146,7 @@ def _in_better_units(spheres: Callable[[ArrayLike], _Spheres], traced: bool) -> 
     return jax.lax.while_loop(lambda state: ~state[0].round & (state[1] < 2), attempt, (blank, jnp.zeros((), int)))[0]
 
 
-@jax.jit
+@stage()
 def _is_crowded(mass: Array, share: ArrayLike, slots: ArrayLike) -> Bool[Array, ""]:
     return jnp.sum(mass >= HEAVY * share) >= 0.9 * slots
 

@@ -34,9 +34,7 @@ def filter_any_shape(
     (count, dim), keys = x.shape, list(jax.random.split(key, 3))
     median, scales, units, widths = measure_columns(x, weight, one, eps, keys[0])
     exact = jnp.clip((x - median[None]) / units[None], -HUGE, HUGE)
-    both = jnp.stack(
-        [exact + (widths / units)[None] * jax.random.uniform(keys[1], x.shape, minval=-0.5, maxval=0.5), exact]
-    )
+    both = jnp.stack([exact + (widths / units)[None] * _dither(count, dim, keys[1]), exact])
     in_columns, basis = jnp.max(jnp.abs(exact) * (units / scales)[None], axis=1), None
     if span_of(dim, count) < dim:  # the rows' Gram matrix is then all that there is to know
         basis = jnp.linalg.qr(both[0].T)[0]
@@ -64,6 +62,12 @@ def filter_any_shape(
     return keep, dataclasses.replace(
         shapes, units=units, basis=shapes.basis if basis is None else dot(shapes.basis, basis.T)
     )
+
+
+def _dither(count: int, dim: int, key: PRNGKeyArray) -> Float[Array, "rows dim"]:
+    """Uniform within a half of zero, by a random stride in each column. Each device can form its own rows of it."""
+    stride, start = jax.random.bits(key, (2, 1, dim), jnp.uint32)
+    return (jnp.arange(count, dtype=jnp.uint32)[:, None] * stride + start).astype(float) / 2.0**32 - 0.5
 
 
 def _within_reach(

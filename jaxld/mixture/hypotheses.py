@@ -16,7 +16,6 @@ from jaxld.multifilter.preference import LEAST_KEPT
 GUESSES = 16
 OCTAVES = 80  # of a variance, to each side of the working unit
 RISING = 1.2  # below its own scale, a Gaussian's pairs grow by at least the root of two from one octave to the next
-ROUND = 2  # times its mean spread: junk may stretch a hypothesis so far, and a second component goes further
 
 
 @stage("probes")
@@ -41,11 +40,14 @@ def guess_from_pairs(sample: Sample, share: ArrayLike, probes: int, key: PRNGKey
 
 
 @stage()
-def cluster(sample: Sample, forest: Forest, share: ArrayLike, key: PRNGKeyArray) -> Int[Array, " rows"]:
+def cluster(
+    sample: Sample, forest: Forest, share: ArrayLike, stretch: ArrayLike, key: PRNGKeyArray
+) -> Int[Array, " rows"]:
     """Each row's class of hypotheses, numbered from zero; -1 for none.
 
     Tightest first, a leaf founds a class if the rows that are left in it look like one whole, heavy sphere. The class
-    takes every row around it, so that an equivalent hypothesis finds no support.
+    takes every row around it, so that an equivalent hypothesis finds no support. A sphere may be `stretch` times
+    as wide in one direction as it is on average.
     """
     x, dim = sample.x, sample.x.shape[1]
     order = jnp.argsort(jnp.where(forest.real, forest.leaves.sigma, jnp.inf))
@@ -59,7 +61,7 @@ def cluster(sample: Sample, forest: Forest, share: ArrayLike, key: PRNGKeyArray)
             variance = jnp.sum(own * squares, where=own > 0) / (own.sum() * dim)
             around = (free > 0) & (squares <= gate(dim) * variance)
             spread = widest_spread(x, own, jnp.where(own > 0, 0, 1), 1, dim, jax.random.fold_in(key, turn))
-            is_round = spread.least[0] <= ROUND * root(variance)
+            is_round = spread.least[0] <= stretch * root(variance)
             is_whole = LEAST_KEPT * jnp.sum(free, where=around) <= own.sum()
             return jnp.where(around & is_round & is_whole, label.max() + 1, label)
 

@@ -23,6 +23,7 @@ from jaxld.mixture.hypotheses import cluster, guess_from_pairs
 from jaxld.mixture.subspace import Subspace, find_subspace
 
 MOST_PROBES = 4096
+UNFILTERED = 2.0  # times its mean spread: junk may stretch a hypothesis so far, and a second component goes further
 FILTERED = 0.25  # of a class's rows at most
 
 
@@ -36,7 +37,9 @@ def learn_spheres(
         guesses = guess_from_pairs(reduced, share, min(bucket(32 / share), MOST_PROBES), keys[1])
     else:
         guesses = sample.guesses
-    label, complete = _classes(reduced, guesses, share, degree, keys[2], compiled=compiled, progress=progress)
+    label, complete = _classes(
+        reduced, guesses, share, UNFILTERED, degree, keys[2], compiled=compiled, progress=progress
+    )
     return _robust_means(rows, sample, reduced, label, bucket(1 / (HEAVY * share)), keys[3]), ~complete
 
 
@@ -51,7 +54,8 @@ def spheres_within(
     scales = failing_scales(sample, label, share, slots, check_key)
     if not is_traced(scales) and np.isinf(scales).all():
         return None
-    return _classes(*_suspects(sample, label, scales), share, degree, key, **driver)[0]
+    # No filter follows, so a sphere must be plain already. The core of a skewed class is not.
+    return _classes(*_suspects(sample, label, scales), share, SLACK, degree, key, **driver)[0]
 
 
 @stage()
@@ -61,13 +65,21 @@ def _suspects(sample: Sample, label: Array, scales: Float[Array, " slots"]) -> t
 
 
 def _classes(
-    sample: Sample, guesses: Array, share: float, degree: int, key: PRNGKeyArray, *, compiled: bool, progress: bool
+    sample: Sample,
+    guesses: Array,
+    share: float,
+    stretch: float,
+    degree: int,
+    key: PRNGKeyArray,
+    *,
+    compiled: bool,
+    progress: bool,
 ) -> tuple[Int[Array, " rows"], Bool[Array, ""]]:
     """List decoding at each guess, then each row's class of hypotheses; and whether every tree was finished."""
     keys, tails = list(jax.random.split(key, 3)), tails_of(sample, HEAVY * share, 1e-3, False)
     roots = plant(sample, guesses, tails, share, keys[0])
     forest = grow_forest(sample, roots, tails, share, degree, keys[1], compiled=compiled, progress=progress)[0]
-    return cluster(sample, forest, share, keys[2]), forest.complete
+    return cluster(sample, forest, share, stretch, keys[2]), forest.complete
 
 
 @stage()

@@ -104,7 +104,7 @@ class _Model(Result):
 
     def covariances(self) -> Float[Array, "components dim dim"]:
         """The components' covariance matrices, over a row's leaves side by side."""
-        shapes = jnp.eye(flatten(self.means)[0].shape[1]) if self.shapes is None else self.shapes.matrices()
+        shapes = jnp.eye(flatten(self.means)[0].shape[1])[None] if self.shapes is None else self.shapes.matrices()
         return self.sigmas[:, None, None] ** 2 * shapes
 
 

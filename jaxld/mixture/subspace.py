@@ -12,7 +12,7 @@ from jaxld._core.linalg import Anchored, divide, dot, normalise, root, squared_d
 from jaxld._core.new_rows import for_each_row, rows_like
 from jaxld._core.rows import Layout
 from jaxld._core.sample import Sample, choose, draw
-from jaxld._core.stage import stage
+from jaxld._core.stage import stage, with_standard_promotion
 from jaxld._core.stats import moments, principal_axes, quantile
 from jaxld.decode.scales import neighbour_distances
 
@@ -32,6 +32,7 @@ class Subspace(eqx.Module):
         like, columns = (layout.template(), layout.columns) if layout else (self.basis, ())
         return for_each_row(_coordinates, self, rows_like(x, like, columns))
 
+    @with_standard_promotion
     def lift(self, coordinates: Float[Array, "rows rank"]) -> Float[Array, "rows dim"]:
         """The points with these coordinates."""
         return self.origin + dot(coordinates, self.basis)

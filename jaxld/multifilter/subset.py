@@ -9,6 +9,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxld._core.linalg import divide
 from jaxld._core.sample import choose
+from jaxld._core.stage import with_standard_promotion
 from jaxld._core.stats import average
 from jaxld.multifilter.tails import Tails
 
@@ -42,6 +43,7 @@ class Subset(eqx.Module):
     tails: Tails
 
     @classmethod
+    @with_standard_promotion
     def of(cls, x: Array, weight: Array, sigma: ArrayLike, kept: ArrayLike, tails: Tails) -> "Subset":
         mean = average(x, weight)
         return cls(jnp.where(weight[:, None] > 0, x - mean, 0) / sigma, weight, mean, jnp.asarray(kept), tails)

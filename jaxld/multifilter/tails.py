@@ -10,6 +10,7 @@ import numpy as np
 from jax.scipy.stats import norm
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxld._core.stage import with_standard_promotion
 from jaxld._core.stats import chi_square_bound
 from jaxld.multifilter.margins import distance_margin, linear_margin, lipschitz_margin, polynomial_margin
 
@@ -42,6 +43,7 @@ class Tails(eqx.Module):
     linear: Float[ArrayLike, " levels"] = math.inf
 
     @classmethod
+    @with_standard_promotion
     def of(
         cls,
         weight: Float[Array, " rows"],
