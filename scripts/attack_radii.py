@@ -125,32 +125,34 @@ def components(case: Case) -> float:
     return np.max(errors / np.asarray(fit.certify(np.float32(fresh), eps, key=case.key)))
 
 
+# Each with its percentage of the problems. The search takes most of the time, and no radius rests on it.
 ATTACKS = {
-    "list_decode": listed(),
-    "list_decode, degree=2": listed(degree=2),
-    "list_decode, heavy tails": listed(tails="heavy"),
-    "list_decode, size=2": listed(size=2),
-    "list_decode, no sigma": without_sigma,
-    "list_decode, trusted rows": with_trusted_rows,
-    "certify": any_centres,
-    "robust_mean": minority(1.0),
-    "robust_mean, no sigma": minority(None),
-    "Mixture.certify": components,
+    "list_decode": (listed(), 3),
+    "list_decode, no sigma": (without_sigma, 3),
+    "list_decode, trusted rows": (with_trusted_rows, 2),
+    "list_decode, polish=False": (listed(polish=False), 18),
+    "the same, degree=2": (listed(polish=False, degree=2), 6),
+    "the same, heavy tails": (listed(polish=False, tails="heavy"), 10),
+    "the same, size=2": (listed(polish=False, size=2), 10),
+    "certify": (any_centres, 16),
+    "robust_mean": (minority(1.0), 15),
+    "robust_mean, no sigma": (minority(None), 15),
+    "Mixture.certify": (components, 2),
 }
 
 
 def ratios(name: str, shape: tuple[int, int, float], seeds: range) -> np.ndarray:
     """Error over radius for each seed; NaN where the result says that it claims nothing."""
     with warnings.catch_warnings(action="ignore"):
-        return np.array([ATTACKS[name](Case(np.random.default_rng(s), jax.random.key(s), *shape)) for s in seeds])
+        return np.array([ATTACKS[name][0](Case(np.random.default_rng(s), jax.random.key(s), *shape)) for s in seeds])
 
 
 if __name__ == "__main__":
     problems, first = (*map(int, sys.argv[1:]), *(10_000, 0)[len(sys.argv) - 1 :])
-    each, failed = -(-problems // len(ATTACKS)), False
+    failed = False
     print("| radius | problems | no claim | failures | worst error / radius |\n|---|---|---|---|---|")
-    for number, name in enumerate(ATTACKS):
-        seeds = range(first + number * each, first + (number + 1) * each)
+    for name, (_, percentage) in ATTACKS.items():
+        seeds = range(first, first := first + -(-problems * percentage // 100))
         found = np.concatenate([ratios(name, shape, seeds[i :: len(SHAPES)]) for i, shape in enumerate(SHAPES)])
         figures = len(found), np.isnan(found).sum(), np.sum(found > 1), f"{np.nanmax(found):.2f}"
         print("|", " | ".join(map(str, (name, *figures))), "|", flush=True)
