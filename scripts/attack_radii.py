@@ -127,10 +127,10 @@ def components(case: Case) -> float:
 
 # Each with its percentage of the problems. The search takes most of the time, and no radius rests on it.
 ATTACKS = {
-    "list_decode": (listed(), 3),
-    "list_decode, no sigma": (without_sigma, 3),
+    "list_decode": (listed(), 2),
+    "list_decode, no sigma": (without_sigma, 2),
     "list_decode, trusted rows": (with_trusted_rows, 2),
-    "list_decode, polish=False": (listed(polish=False), 18),
+    "list_decode, polish=False": (listed(polish=False), 20),
     "the same, degree=2": (listed(polish=False, degree=2), 6),
     "the same, heavy tails": (listed(polish=False, tails="heavy"), 10),
     "the same, size=2": (listed(polish=False, size=2), 10),
@@ -153,7 +153,8 @@ if __name__ == "__main__":
     print("| radius | problems | no claim | failures | worst error / radius |\n|---|---|---|---|---|")
     for name, (_, percentage) in ATTACKS.items():
         seeds = range(first, first := first + -(-problems * percentage // 100))
-        found = np.concatenate([ratios(name, shape, seeds[i :: len(SHAPES)]) for i, shape in enumerate(SHAPES)])
+        shapes = SHAPES if percentage > 5 else SHAPES[:1]  # a few problems are not worth more compilations
+        found = np.concatenate([ratios(name, shape, seeds[i :: len(shapes)]) for i, shape in enumerate(shapes)])
         figures = len(found), np.isnan(found).sum(), np.sum(found > 1), f"{np.nanmax(found):.2f}"
         print("|", " | ".join(map(str, (name, *figures))), "|", flush=True)
         failed |= np.any(found > 1)

@@ -61,6 +61,17 @@ def test_variance_margins_hold_for_the_worst_polynomial_found(count, dim, degree
         )
 
 
+@pytest.mark.parametrize(("count", "dim"), [(100, 12), (1000, 1), (1000, 64), (200, 300)])
+def test_two_sided_margins_are_smaller_and_hold_in_the_worst_direction_found(count, dim):
+    rng, tails = np.random.default_rng(0), tails_of(count, dim)
+    z = rng.standard_normal((count, dim))
+    assert tails.linear[1, 1] < tails.linear[0, 1]
+    for level, margin in list(zip(LEVELS, np.asarray(tails.margins(2)), strict=True))[1:]:
+        allowed = int(2 * level * count)
+        directions = worst_directions(np.concatenate([z, -z]), allowed + 1, rng)
+        assert max((np.abs(v @ z.T) > margin).sum(1).max() for v in directions) <= allowed
+
+
 def test_the_median_margin_allows_for_what_a_long_search_finds():
     """Gradient ascent on a smoothed count gets half of 8,192 rows 0.58 out in 512 columns. Sampling noise is 0.3."""
     assert tails_of(8192, 512).margins()[0] > 0.58
@@ -76,7 +87,7 @@ def test_margins_hold_for_uneven_weights():
 
 def test_the_linear_margin_matches_numerical_integration():
     """Gordon's bound, integrated with SciPy in float64 on fine grids, gives 0.78 and 2.42."""
-    margins = np.asarray(tails_of(1000, 64).linear)[[LEVELS.index(0.5), LEVELS.index(0.1)]]
+    margins = np.asarray(tails_of(1000, 64).linear)[0, [LEVELS.index(0.5), LEVELS.index(0.1)]]
     assert np.all(margins >= [0.78, 2.42]) and np.all(margins <= [0.83, 2.52])
 
 

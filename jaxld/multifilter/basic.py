@@ -32,7 +32,7 @@ class _Decision(NamedTuple):
 def basic_multifilter(
     subset: Subset,
     values: Float[Array, "functions rows"],
-    margins: Float[Array, " levels"],
+    margins: Float[Array, "*sides levels"],
     stage: Stage,
     *,
     degree: int = 1,
@@ -44,14 +44,14 @@ def basic_multifilter(
     Args:
         subset: the rows.
         values: functions of the rows, each with inlier tails within `margins`.
-        margins: one margin for each of the tail `LEVELS`.
+        margins: one margin for each of the tail `LEVELS`; or two, of which the second is for both sides together.
         stage: who is asking. `Stage.BALL` only ever filters.
         degree: the degree of the certificate that the cut should shrink.
         background: the variance that other directions will have whatever is cut here.
         ceiling: a known upper bound on the inliers' location.
     """
-    inside = subset.weight > 0
-    pad = jnp.minimum(1.5 * margins[0], 3)
+    inside, margins = subset.weight > 0, jnp.broadcast_to(margins, (2, len(LEVELS)))
+    pad = jnp.minimum(1.5 * margins[0, 0], 3)
     low = jnp.where(inside, values, values.max(1, keepdims=True)).min(1) - pad
     width = (jnp.where(inside, values, low[:, None]).max(1) + pad - low) / BINS
     bins = jnp.clip((values - low[:, None]) / width[:, None], 0, BINS - 1).astype(jnp.int32)
@@ -85,7 +85,7 @@ def linear_multifilter(
     background: ArrayLike = 1.0,
 ) -> tuple[Cut, Float[Array, "k 2"]]:
     """BasicMultifilter along unit `directions`, and the range in which each leaves the inliers' mean."""
-    values, margins = dot(directions, subset.y.T), subset.tails.margins()
+    values, margins = dot(directions, subset.y.T), jnp.stack([subset.tails.margins(), subset.tails.margins(2)])
     cut, best, ranges = basic_multifilter(subset, values, margins, stage, degree=degree, background=background)
     return eqx.tree_at(lambda cut: cut.direction, cut, directions[best]), ranges
 

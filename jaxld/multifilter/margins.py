@@ -26,19 +26,24 @@ _STRETCHES = 96
 
 @with_standard_promotion
 @jax.jit(static_argnames="dim")
-def linear_margin(level: Array, count: Array, dim: int, surprise: Array, largest: Array) -> Float[Array, ""]:
-    """For all directions, by Gordon's min-max inequality. `largest` is a margin that is known to hold."""
+def linear_margin(
+    level: Array, sides: Array, count: Array, dim: int, surprise: Array, largest: Array
+) -> Float[Array, ""]:
+    """For all directions, by Gordon's min-max inequality. `largest` is a margin that is known to hold.
+
+    With two `sides`, twice the level may pass it in all. That margin is smaller: a direction must serve both sides.
+    """
     count, quantile = jnp.minimum(count, MOST_ROWS), -ndtri(level)
 
     def halve(_: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
         middle = (bracket[0] + bracket[1]) / 2
-        holds = _log_failure(middle, middle - quantile, level, count, dim) <= -surprise - 0.1
+        holds = _log_failure(middle, middle - quantile, level, sides, count, dim) <= -surprise - 0.1
         return jnp.where(holds, bracket[0], middle), jnp.where(holds, middle, bracket[1])
 
     return jax.lax.fori_loop(0, HALVINGS, halve, (jnp.minimum(quantile, largest), largest))[1]
 
 
-def _log_failure(margin: Array, excess: Array, level: Array, count: Array, dim: int) -> Array:
+def _log_failure(margin: Array, excess: Array, level: Array, sides: Array, count: Array, dim: int) -> Array:
     """Bounds log(exp(-c^2 / 2) E exp(c |g|) E exp(-c f)) at the best tilt c.
 
     Here g is a Gaussian in `dim` dimensions, and f is how far `count` scalars must move for a share `level` to pass.
@@ -50,8 +55,8 @@ def _log_failure(margin: Array, excess: Array, level: Array, count: Array, dim: 
     within = (
         jnp.exp(-rate * (margin / width) ** 2) / width * (ndtr(width * reach - margin / width) - ndtr(-margin / width))
     )
-    saving = jnp.log1p(jnp.exp(_HEIGHTS) * (ndtr(-margin) + within) - ndtr(reach - margin))
-    exponent = (count * (saving - _HEIGHTS * level)).reshape(-1, 1)
+    saving = jnp.log1p(sides * (jnp.exp(_HEIGHTS) * (ndtr(-margin) + within) - ndtr(reach - margin)))
+    exponent = (count * (saving - _HEIGHTS * sides * level)).reshape(-1, 1)
     step = (1.5 * dim**0.5 + 5) / _STRETCHES
     ends = step * np.arange(1, _STRETCHES + 1, dtype=np.float32)[None]
     below = jnp.minimum(jnp.min(exponent + rate.reshape(-1, 1) * ends**2, axis=0, keepdims=True), 0)

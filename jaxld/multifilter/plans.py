@@ -24,14 +24,18 @@ class Plans(NamedTuple):
 
 
 def sound_plans(
-    subset: Subset, histogram: Float[Array, " bins"], margins: Float[Array, "2 levels"], ceiling: Array, count: int
+    subset: Subset,
+    histogram: Float[Array, " bins"],
+    margins: Float[Array, "2 sides levels"],
+    ceiling: Array,
+    count: int,
 ) -> Plans:
     """The first `count` plans. `margins` and `ceiling` are in bins; the wider margins are a second try."""
     below = jnp.cumulative_sum(histogram, include_initial=True)
     options = jnp.minimum(jnp.ceil(margins), BINS).astype(int)
     fits = jax.vmap(lambda steps: _feasible(below, steps, subset))(options) & (jnp.arange(BINS) <= ceiling)
     feasible, steps = (jnp.where(fits[0].any(), *pair) for pair in (fits, options))
-    ranges = _ranges(feasible)[:count]
+    ranges, steps = _ranges(feasible)[:count], steps[0]
 
     # A child keeps its range and one margin around it. Of the rows that it drops, those within margin j of the range
     # might all be inliers, and of those further out at most a share LEVELS[j] of the inliers can be.
@@ -42,12 +46,13 @@ def sound_plans(
     return Plans(feasible.any(), ranges, first, last, loss)
 
 
-def _feasible(below: Float[Array, " edges"], steps: Int[Array, " levels"], subset: Subset) -> Bool[Array, " bins"]:
+def _feasible(below: Float[Array, " edges"], steps: Int[Array, "sides levels"], subset: Subset) -> Bool[Array, " bins"]:
     """The bins around which every interval holds as much weight as inliers centred there would put in it."""
     index, outside = jnp.arange(BINS)[:, None], subset.tails.mass * jnp.asarray(LEVELS)
-    upper = jnp.min(below[jnp.minimum(index + 1 + steps, BINS)] + outside, axis=1)
-    lower = jnp.max(below[jnp.maximum(index - steps, 0)] - outside, axis=1)
-    return upper - lower >= subset.kept * subset.tails.mass
+    upper = jnp.min(below[jnp.minimum(index + 1 + steps[0], BINS)] + outside, axis=1)
+    lower = jnp.max(below[jnp.maximum(index - steps[0], 0)] - outside, axis=1)
+    central = below[jnp.minimum(index + 1 + steps[1], BINS)] - below[jnp.maximum(index - steps[1], 0)] + 2 * outside
+    return jnp.minimum(upper - lower, central.min(1)) >= subset.kept * subset.tails.mass
 
 
 def _ranges(feasible: Bool[Array, " bins"]) -> Int[Array, "plans 2 2"]:

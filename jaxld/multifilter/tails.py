@@ -1,6 +1,7 @@
 """What the inliers look like along every direction at once. All thresholds come from here (docs/algorithm.md)."""
 
 import dataclasses
+import functools
 import math
 
 import equinox as eqx
@@ -31,7 +32,7 @@ class Tails(eqx.Module):
         surprise: minus the logarithm of the probability with which one bound may fail.
         dim: their dimension.
         heavy: whether only their covariance is bounded. Otherwise they are Gaussian.
-        linear: the least margins that are proved for Gaussian inliers, which take too long to work out at each use.
+        linear: the margins that are proved for Gaussian inliers, on one side and on both. They take long to work out.
     """
 
     mass: Float[Array, ""]
@@ -40,7 +41,7 @@ class Tails(eqx.Module):
     surprise: Float[Array, ""]
     dim: int = eqx.field(static=True)
     heavy: bool = eqx.field(static=True, default=False)
-    linear: Float[ArrayLike, " levels"] = math.inf
+    linear: Float[Array, "2 levels"] | None = None
 
     @classmethod
     @with_standard_promotion
@@ -63,9 +64,12 @@ class Tails(eqx.Module):
         tails = cls(mass, count, jnp.maximum(rows, count), surprise, dim, heavy)
         if heavy:
             return tails
-        each, radius = surprise + math.log(len(LEVELS)), tails.radius
-        linear = jax.vmap(lambda level: linear_margin(level, count, dim, each, radius))(jnp.asarray(LEVELS[:-1]))
-        return dataclasses.replace(tails, linear=jnp.append(linear, radius))
+        each, radius = surprise + math.log(2 * len(LEVELS)), tails.radius
+        margin = functools.partial(linear_margin, count=count, dim=dim, surprise=each, largest=radius)
+        linear = jax.vmap(margin)(
+            jnp.tile(jnp.asarray(LEVELS[:-1]), 2), jnp.repeat(jnp.array([1.0, 2.0]), len(LEVELS) - 1)
+        )
+        return dataclasses.replace(tails, linear=jnp.append(linear.reshape(2, -1), jnp.full((2, 1), radius), axis=1))
 
     @property
     def core(self) -> Array:
@@ -109,23 +113,26 @@ class Tails(eqx.Module):
         entropy = jnp.log(directions / share) + 1 + (self.surprise + math.log(choices)) / (share * self.count)
         return jnp.sqrt(2 * entropy) + jnp.sqrt(self.dim * directions / (share * self.count))
 
-    def margins(self) -> Float[Array, " levels"]:
-        """Along any direction, at most a share `LEVELS[j]` of the inliers lie `margins[j]` beyond their mean."""
+    def margins(self, sides: int = 1) -> Float[Array, " levels"]:
+        """Along any direction, at most a share `LEVELS[j]` of the inliers lie `margins[j]` beyond their mean.
+
+        With two `sides`, at most twice that share lie so far to either side.
+        """
         levels = jnp.asarray(LEVELS)
-        if self.heavy:
+        if self.linear is None:
             return jnp.minimum(jnp.sqrt(self._variance / levels), self.radius)
         # However many rows there are, measured classes keep some skew, and so get more room than Gaussians need.
         skewed = jnp.minimum(0.25 / jnp.sqrt(levels), 1.5) - norm.ppf(levels)
-        return jnp.minimum(jnp.maximum(self.linear, skewed), self.radius)
+        return jnp.minimum(jnp.maximum(self.linear[sides - 1], skewed), self.radius)
 
     def distance_margins(self) -> Float[Array, " levels"]:
         """`margins` for the lifted distance from any point, to either side of a location that depends on the point."""
-        if self.heavy:
+        if self.linear is None:
             return jnp.full(len(LEVELS), self.radius)
         # A level is shared out between the rows of unusual length and those that are far along one direction.
         spare = np.maximum(np.subtract.outer(LEVELS, LEVELS), 0, dtype=np.float32)
         across = lipschitz_margin(spare, self.count, self.surprise + math.log(spare.size))
-        margins = distance_margin(across, jnp.broadcast_to(self.linear, spare.shape)).min(1)
+        margins = distance_margin(across, jnp.broadcast_to(self.linear[0], spare.shape)).min(1)
         return jnp.minimum(jnp.maximum(margins, self.margins()), 2 * self.radius)
 
     def variance_margins(self, dim: int) -> Float[Array, " levels"]:
