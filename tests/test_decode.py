@@ -142,6 +142,14 @@ def test_without_sigma_some_finite_ball_holds_the_mean(distance):
     assert result.ok and np.any((gaps(np.zeros(DIM), result)[0] <= result.radii) & (result.radii < 10))
 
 
+def test_tight_groups_amid_the_real_rows_do_not_hide_their_scale():
+    rng = np.random.default_rng(0)
+    x = in_a_row(rng, (200, 0, 1), (900, 1.2, 0.01), (900, -1.2, 0.01))
+    x[:200] *= rng.uniform(0, 1, DIM) ** (np.arange(DIM) > 0)
+    result = jaxld.list_decode(x, ALPHA, key=KEY)
+    assert result.sigmas.max() > 0.7 and np.any((gaps(np.zeros(DIM), result)[0] <= result.radii) & (result.radii < 10))
+
+
 def test_one_row_shows_no_spread():
     x = np.random.default_rng(0).standard_normal((ROWS, DIM), np.float32)
     with pytest.warns(RuntimeWarning, match="few rows"):
@@ -175,6 +183,7 @@ def test_guesses_that_are_stepped_together_each_find_every_group():
     steps, places = [], 10 * np.arange(8)
     forest, tree = run_worklist(row_of_groups([1, 1.3, 100]), 1, 64, 3, 1.0, steps.append)
     assert forest.complete and steps[0] == 3 and sum(steps) == len(tree) > 2 * len(steps)
+    assert np.all(np.diff(tree.sigma) >= 0) and np.all(tree.parent < np.arange(len(tree)))  # one tree after another
     for sigma, expected in ((1, places), (1.3, places), (100, [35])):
         leaves = np.asarray(forest.real & np.isclose(forest.leaves.sigma, sigma))
         np.testing.assert_allclose(np.sort(np.asarray(forest.leaves.mean)[leaves, 0]), expected, atol=0.3)

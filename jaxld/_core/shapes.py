@@ -17,7 +17,7 @@ ROUNDING = 0.01  # of a squared distance: what may seem to lie across a basis th
 
 
 class Shapes(eqx.Module):
-    """Covariances with a mean variance of 1. In `units`, they are full along `basis` and round across it.
+    """Covariances; a mixture's have a mean variance of 1. In `units`, they are full along `basis` and round across it.
 
     Attributes:
         units: one for each column.

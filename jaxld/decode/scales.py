@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jaxld._core.linalg import Anchored, squared_distances, squared_norm
 from jaxld._core.sample import choose
 from jaxld._core.stats import quantile, widest_spread
+from jaxld.fit import HEAVY
 
 GUESSES = 12
 NEIGHBOURHOODS = 4
@@ -39,7 +40,9 @@ def neighbourhood_spreads(
 ) -> Float[Array, " neighbourhoods"]:
     """The widest spreads of the tightest few neighbourhoods of weight `share` about unexplained rows; else infinite."""
     probe_key, key = jax.random.split(key)
-    pool, mass = jnp.where(unexplained, weight, 0), jnp.minimum(0.9 * share, weight.sum())
+    pool = jnp.where(unexplained, weight, 0)
+    weight = jnp.where(pool.sum() >= HEAVY * share, pool, weight)  # tight groups in their midst would set the scale
+    mass = jnp.minimum(0.9 * share, 0.999 * weight.sum())
     probes = x[choose(pool, 64, probe_key)]
     radii = jnp.where(pool.sum() >= share / 4, neighbour_distances(probes, x, weight, mass), jnp.inf)
 

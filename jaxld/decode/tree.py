@@ -1,6 +1,9 @@
 """The record of a search: one entry for each step that the worklist took."""
 
+import dataclasses
+
 import equinox as eqx
+import jax
 import numpy as np
 from jaxtyping import Float, Int
 
@@ -35,6 +38,15 @@ class Tree(eqx.Module):
         """What happened at a node, such as 'split (quadratic)'."""
         verdict = Verdict(int(self.verdict[node]))
         return "leaf" if verdict == Verdict.YES else f"{verdict.name} ({Stage(int(self.stage[node])).name})".lower()
+
+    def depth_first(self) -> "Tree":
+        """With each node just before its descendants. Nodes that were stepped together are recorded side by side."""
+        paths: list[tuple[int, ...]] = []
+        for node, parent in enumerate(self.parent.tolist()):
+            paths.append((*paths[parent], node) if parent >= 0 else (node,))
+        order = np.array(sorted(range(len(self)), key=paths.__getitem__), int)
+        renamed = dataclasses.replace(self, parent=np.append(np.argsort(order), -1)[self.parent])
+        return jax.tree.map(lambda field: field[order], renamed)
 
     def __str__(self) -> str:
         depth, lines = {-1: -1}, []

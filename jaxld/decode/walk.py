@@ -61,16 +61,17 @@ def run_worklist(
 ) -> tuple[Forest, Tree]:
     """Walk the trees from Python, and record them with lengths multiplied by `unit`."""
     walk, steps = _start(problem, capacity, lanes), 0
-    while largest := int(walk.largest):
+    largest = int(walk.largest)
+    while largest:
         size = len(problem.x)
         while size // SHRINK >= max(largest, FEWEST_COPIED):
             size //= SHRINK
-        walk = _advance(walk, problem, degree, lanes, size)
-        on_steps(int(walk.steps) - steps)
-        steps = int(walk.steps)
+        walk, before = _advance(walk, problem, degree, lanes, size), steps
+        largest, steps = map(int, jax.device_get((walk.largest, walk.steps)))
+        on_steps(steps - before)
     columns = np.array(walk.record, float)[:steps].T
     columns[5:] *= unit
-    return walk.forest, Tree(*columns[:3].astype(int), *columns[3:])
+    return walk.forest, Tree(*columns[:3].astype(int), *columns[3:]).depth_first()
 
 
 @stage("degree", "capacity", "lanes")

@@ -31,7 +31,7 @@ def learn_spheres(
     rows: Rows, sample: Sample, share: float, degree: int, key: PRNGKeyArray, *, compiled: bool, progress: bool
 ) -> tuple[Averages, Bool[Array, ""]]:
     """The components, and whether the trees ran out of steps or room."""
-    keys = list(jax.random.split(key, 6))
+    keys = list(jax.random.split(key, 4))
     reduced = _reduced(sample, find_subspace(sample, share, keys[0]))
     if sample.sigma is None:
         guesses = guess_from_pairs(reduced, share, min(bucket(32 / share), MOST_PROBES), keys[1])
