@@ -90,6 +90,12 @@ def test_clean_rows_of_any_shape_keep_their_mean(kind):
     assert result.ok and np.linalg.norm((result.mean - x.mean(0)) / x.std(0)) < np.sqrt(DIM / ROWS)
 
 
+@pytest.mark.parametrize("kind", ["skewed", "rare events", "counts"])
+def test_one_clean_column_keeps_its_mean(kind):
+    x = np.float32(CLEAN[kind](np.random.default_rng(0)))[:, 0]
+    assert abs(jaxld.robust_mean(x, 0.1, key=KEY).mean[0] - x.mean()) < x.std() / np.sqrt(ROWS)
+
+
 @pytest.mark.parametrize(("distance", "width"), [(4, 0), (6, 0), (6, 1), (1e6, 1)])
 def test_junk_is_found_in_the_inliers_own_shape(distance, width):
     rng = np.random.default_rng(0)

@@ -24,6 +24,7 @@ PURSUIT_STEPS = 8
 DOUBT = 100  # rows; with each so many, the filter may take `eps` more than it was told of
 FEW = 5  # rows; fewer show no spread, and may be one heavy row
 PLAINLY = 2  # times the reach
+SKEW = 8  # over the columns, added to the least reach: in few, one long tail is most of a distance
 LEAST_REACH = 1.25  # times the typical distance; in many columns, a Gaussian's own distances would hardly vary
 
 
@@ -81,7 +82,7 @@ def _within_reach(
         shares = divide(inside, inside.sum())
         typical = dot(shares, distance)
         deviation = root(jnp.sum(shares * (distance - typical) ** 2, where=shares > 0))
-        return jnp.maximum(reach, jnp.maximum(typical + REACH * deviation, LEAST_REACH * typical))
+        return jnp.maximum(reach, jnp.maximum(typical + REACH * deviation, (LEAST_REACH + SKEW / y.shape[1]) * typical))
 
     reach = jax.lax.fori_loop(0, GROWTH_STEPS, grow, quantile(distance, voice, voice.sum() / 2))
     # More than `eps` goes only if it is plainly beyond that, and if the rest are enough to show it.

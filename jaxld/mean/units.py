@@ -35,13 +35,14 @@ def measure_columns(
     typical = jnp.sort(deviations, axis=0, stable=False)[place, jnp.arange(x.shape[1])]
 
     # In a column that is mostly one value, the rest could be junk. Not so if there is too much of it in all such
-    # columns together, nor for counts, which are only known to the nearest whole number.
+    # columns together, nor for counts, which are only known to the nearest whole number. The spread reaches the
+    # rare values on either side.
     rare = jnp.where(2 * ties[None] > size, deviations, 0)
     shown = quantile(rare.max(1), jnp.ones(size), (1 - eps - size**-0.5 / 2) * size)
     counts = jnp.all(pilot == jnp.round(pilot / one) * one, axis=0)
     widths = jnp.minimum(jnp.where(counts, jnp.maximum(shown, one), shown), deviations.max(0))
     # In any column, many tied rows would be the safest ones, and have no spread.
-    widths = jnp.maximum(jnp.where(2 * ties > size, widths, 0), jnp.where(ties > 1 + TIED * size, typical, 0))
+    widths = jnp.maximum(jnp.where(2 * ties > size, 2 * widths, 0), jnp.where(ties > 1 + TIED * size, typical, 0))
 
     # Few rows show a column's scale only roughly, so it departs from the others' by no more than they can show.
     scales = jnp.maximum(typical, widths / 4)
