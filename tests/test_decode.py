@@ -12,9 +12,10 @@ from jaxld import Status, datasets
 from jaxld._core.stage import stage
 from jaxld.decode.naive import naive_clustering
 from jaxld.decode.radii import largest_bounds
+from jaxld.decode.refund import Cleared, refund
 from jaxld.decode.scales import guess_sigmas, neighbour_distances
 from jaxld.decode.walk import Forest, Problem, run_compiled, run_worklist
-from jaxld.multifilter import Leaf, Tails, Verdict
+from jaxld.multifilter import Leaf, Node, Outcome, Stage, Tails, Verdict
 
 WEIGHT = np.full(2048, 1 / 2048, np.float32)
 
@@ -148,6 +149,18 @@ def test_tight_groups_amid_the_real_rows_do_not_hide_their_scale():
     x[:200] *= rng.uniform(0, 1, DIM) ** (np.arange(DIM) > 0)
     result = jaxld.list_decode(x, ALPHA, key=KEY)
     assert result.sigmas.max() > 0.7 and np.any((gaps(np.zeros(DIM), result)[0] <= result.radii) & (result.radii < 10))
+
+
+def test_the_ball_filters_charge_is_paid_back_once_its_rows_are_out_of_reach():
+    x = in_a_row(np.random.default_rng(0), (400, 0, 1), (1600, 0, 30))
+    x[400:500] = 9 * np.eye(DIM)[0]
+    tails, keep = Tails.of(WEIGHT[:2000], 0.2, DIM), np.arange(2000) < 400
+    node = dataclasses.replace(Node.root(keep, 1.0, tails, DIM), kept=np.float32(0.7))
+    for radius, expected in ((0.5, 1), (3, 0.75), (100, 0.7)):  # the clump is within reach of the second ball
+        leaf = dataclasses.replace(Leaf.blank(x), radius=np.float32(radius))
+        outcome = Outcome(np.int32(Verdict.SPLIT), np.int32(Stage.BASIC), (node, node), leaf)
+        paid = stage()(refund)(x, WEIGHT[:2000], tails, node, outcome, Cleared(~keep, np.float32(0.3)))[0]
+        np.testing.assert_allclose([child.kept for child in paid.children], expected, atol=0.01)
 
 
 def test_one_row_shows_no_spread():

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from jaxld._core.sharding import replicate
 from jaxld._core.stage import stage
 from jaxld.decode.naive import Roots
+from jaxld.decode.refund import Cleared, refund
 from jaxld.decode.tree import Tree
 from jaxld.multifilter import Leaf, Node, Outcome, Tails, Verdict, main_subroutine
 from jaxld.multifilter.spectral import MAX_DEPTH
@@ -49,6 +50,7 @@ class Walk(NamedTuple):
     forest: Forest
     stack: Node
     parents: Int[Array, " stack"]
+    cleared: Cleared
     height: Int[Array, ""]
     next_root: Int[Array, ""]
     steps: Int[Array, ""]
@@ -95,8 +97,11 @@ def _start(problem: Problem, capacity: int, lanes: int) -> Walk:
 
     forest = Forest(blank(Leaf.blank(problem.x), capacity), zero, jnp.isinf(skipped_from), skipped_from)
     stack = blank(roots.node(0, problem.tails, problem.x.shape[1]), height)
+    cleared = Cleared.nothing(stack.keep)
     record = jnp.zeros(((STEPS_PER_LEAF + 1) * capacity + lanes, 7))
-    return _refilled(Walk(forest, stack, jnp.zeros(height, int), zero, zero, zero, record, zero), problem, lanes)
+    return _refilled(
+        Walk(forest, stack, jnp.zeros(height, int), cleared, zero, zero, zero, record, zero), problem, lanes
+    )
 
 
 @stage("degree", "lanes", "size", donate=("walk",))
@@ -105,12 +110,13 @@ def _advance(walk: Walk, problem: Problem, degree: int, lanes: int, size: int) -
     forest, capacity, lane = walk.forest, len(walk.forest.real), jnp.arange(lanes)
     bottom = jnp.maximum(walk.height - lanes, 0)
     place, live = jnp.minimum(bottom + lane, walk.height - 1), bottom + lane < walk.height
-    nodes, number = jax.tree.map(lambda field: field[place], walk.stack), walk.steps + lane
+    (nodes, cleared), number = jax.tree.map(lambda field: field[place], (walk.stack, walk.cleared)), walk.steps + lane
 
-    def step(lane: tuple[Node, Array]) -> Outcome:
-        return _step(problem, lane[0], jax.random.fold_in(problem.key, lane[1]), degree, size)
+    def step(lane: tuple[Node, Cleared, Array]) -> tuple[Outcome, Cleared]:
+        outcome = _step(problem, lane[0], jax.random.fold_in(problem.key, lane[2]), degree, size)
+        return refund(problem.x, problem.weight, problem.tails, lane[0], outcome, lane[1])
 
-    outcome = jax.lax.map(step, (nodes, number), batch_size=lanes if lanes > 1 else None)  # batches run under vmap
+    outcome, cleared = jax.lax.map(step, (nodes, cleared, number), batch_size=lanes if lanes > 1 else None)  # by vmap
 
     # A node that may not be cut becomes a leaf. Every root and waiting node must still find room as one.
     wanted = jnp.select([~live, outcome.verdict == Verdict.FILTER, outcome.verdict == Verdict.SPLIT], [0, 1, 2], 0)
@@ -122,12 +128,14 @@ def _advance(walk: Walk, problem: Problem, degree: int, lanes: int, size: int) -
     is_leaf, leaf = live & (verdict == Verdict.YES), outcome.leaf
     leaves, count = _push(forest.leaves, forest.count, leaf, is_leaf)
     forest = Forest(leaves, count, forest.complete & jnp.all(children == wanted), forest.skipped_from)
-    pairs = jax.tree.map(lambda *both: jnp.concatenate(both), *((child, number) for child in outcome.children))
+    pairs = jax.tree.map(lambda *both: jnp.concatenate(both), *((child, number, cleared) for child in outcome.children))
     born = jnp.concatenate([children > 0, children > 1])
-    (stack, parents), height = _push((walk.stack, walk.parents), bottom, pairs, born)
+    (stack, parents, cleared), height = _push((walk.stack, walk.parents, walk.cleared), bottom, pairs, born)
     entries = walk.parents[place], verdict, outcome.stage, leaf.mass, nodes.kept, leaf.sigma, leaf.radius
     record, steps = _push(walk.record, walk.steps, jnp.stack([each.astype(float) for each in entries], axis=1), live)
-    return _refilled(Walk(forest, stack, parents, height, walk.next_root, steps, record, height), problem, lanes)
+    return _refilled(
+        Walk(forest, stack, parents, cleared, height, walk.next_root, steps, record, height), problem, lanes
+    )
 
 
 def _step(problem: Problem, node: Node, key: PRNGKeyArray, degree: int, size: int) -> Outcome:
@@ -151,9 +159,11 @@ def _refilled(walk: Walk, problem: Problem, lanes: int) -> Walk:
     lane, count = jnp.arange(lanes), jnp.minimum(problem.roots.count, len(walk.forest.real))
     roots = jax.vmap(lambda i: problem.roots.node(i, problem.tails, problem.x.shape[1]))(walk.next_root + lane)
     joining = (walk.height + lane < lanes) & (walk.next_root + lane < count)
-    (stack, parents), height = _push((walk.stack, walk.parents), walk.height, (roots, jnp.full(lanes, -1)), joining)
+    fresh = roots, jnp.full(lanes, -1), Cleared.nothing(roots.keep)
+    (stack, parents, cleared), height = _push((walk.stack, walk.parents, walk.cleared), walk.height, fresh, joining)
     rows = stack.keep[jnp.maximum(height - 1 - lane, 0)].sum(1, dtype=int).max()
-    walk = walk._replace(stack=stack, parents=parents, height=height, next_root=walk.next_root + joining.sum())
+    walk = walk._replace(stack=stack, parents=parents, cleared=cleared, height=height)
+    walk = walk._replace(next_root=walk.next_root + joining.sum())
     return replicate(walk._replace(largest=jnp.where(height > 0, jnp.maximum(rows, 1), 0)), problem.x)
 
 
