@@ -12,6 +12,7 @@ from sklearn.metrics import adjusted_rand_score
 import jaxld
 from jaxld._core.rows import read_rows
 from jaxld._core.sample import take_sample
+from jaxld._core.stage import with_standard_promotion
 from jaxld.fit.batch import take_batch
 from jaxld.fit.cells import STRENGTHS, TAILS, fit_cells
 from jaxld.fit.space import Space
@@ -46,6 +47,7 @@ def left_out_by_hand(x, strength):
 
 
 @pytest.mark.parametrize(("shaped", "stretch"), [(False, 1), (True, 1), (True, 2), (True, 30)])
+@with_standard_promotion
 def test_the_objective_is_the_density_with_each_row_left_out(shaped, stretch):
     x = np.random.default_rng(0).standard_normal((256, DIM), np.float32)
     x[:, 0] = stretch * x[:, 0] + x[:, 1] * (stretch > 1)

@@ -150,7 +150,7 @@ def test_spheres_on_request():
         type(fit) is SphericalMixture and adjusted_rand_score(data.labels, fit.predict(data.x * [1.3, *[1] * 7])) > 0.98
     )
     np.testing.assert_array_equal(SphericalMixture(**fit.to_dict()).predict(data.x), fit.predict(data.x))
-    np.testing.assert_allclose(fit.covariances(), fit.sigmas[:, None, None] ** 2 * np.eye(DIM))
+    np.testing.assert_allclose(fit.covariances(), fit.sigmas[:, None, None] ** 2 * np.eye(DIM)[None])
     with pytest.raises(ValueError, match="covariance"):
         jaxld.learn_mixture(data.x, ALPHA, covariance="full", key=KEY)
 

@@ -66,9 +66,12 @@ def filter_any_shape(
 
 
 def _dither(count: int, dim: int, key: PRNGKeyArray) -> Float[Array, "rows dim"]:
-    """Uniform within a half of zero, by a random stride in each column. Each device can form its own rows of it."""
+    """Uniform within a half of zero, by a hash of the row's number. Each device can form its own rows of it."""
     stride, start = jax.random.bits(key, (2, 1, dim), jnp.uint32)
-    return (jnp.arange(count, dtype=jnp.uint32)[:, None] * stride + start).astype(float) / 2.0**32 - 0.5
+    bits = jnp.arange(count, dtype=jnp.uint32)[:, None] * (stride | 1) + start
+    for factor in (stride[:, ::-1] | 1, start | 1):  # strides alone would lay the rows on a lattice
+        bits = (bits ^ (bits >> 16)) * factor
+    return bits.astype(float) / 2.0**32 - 0.5
 
 
 def _within_reach(
