@@ -46,9 +46,9 @@ def test_elongated_rows_are_not_junk():
 
 
 def test_more_junk_than_stated_is_reported():
-    with pytest.warns(RuntimeWarning, match="Raise eps"):
+    with pytest.warns(RuntimeWarning, match="Raise eps") as caught:
         result = jaxld.robust_mean(corrupted("far_junk", alpha=0.6).x, 0.05, sigma=1.0, key=KEY)
-    assert result.status is Status.TOO_MUCH_JUNK
+    assert result.status is Status.TOO_MUCH_JUNK and caught[0].filename == __file__
 
 
 @pytest.mark.parametrize("sigma", [1.0, None])

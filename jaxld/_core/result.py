@@ -106,7 +106,7 @@ def warn_unless_ok(result: Result, x: Any, columns: tuple[str, ...]) -> None:
         missing = np.asarray(jnp.mean(~jnp.isfinite(x), axis=0))
         name = repr(columns[missing.argmax()]) if len(columns) == len(missing) else missing.argmax()
         message += f" Column {name} is missing in {missing.max():.0%} of the rows."
-    warnings.warn(message, RuntimeWarning, stacklevel=4)
+    warnings.warn(message, RuntimeWarning, stacklevel=5)  # past the estimator and its two wrappers
 
 
 def heaviest_first(
