@@ -8,8 +8,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
+from jaxld._core.linalg import dot
+
 Carry = TypeVar("Carry")
 RUN = 2**13  # so many float32 terms, added one after another, err by under a part in 4,000
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
 
 
 def block_rows(width: int) -> int:
@@ -17,7 +23,7 @@ def block_rows(width: int) -> int:
 
     Narrow rows get no longer blocks, since a product may add up a block's rows one after another.
     """
-    numbers, narrowest = (2**19, 32) if jax.default_backend() == "cpu" else (2**26, 256)
+    numbers, narrowest = (2**19, 32) if on_cpu() else (2**26, 256)
     return max(numbers // max(width, narrowest), 16)
 
 
@@ -92,7 +98,16 @@ def sum_rows(
 def sum_by_label(
     terms: Float[Array, "rows *rest"], label: Int[Array, " rows"], count: int
 ) -> Float[Array, "count *rest"]:
-    """`jax.ops.segment_sum` in short runs. In one run, a term under 2^-24 of the sum so far would be lost whole."""
-    runs = math.ceil(len(label) / RUN)
+    """Each label's sum of finite `terms`. Labels outside `range(count)` are left out."""
+    if not on_cpu():  # an accelerator scatters in no fixed order, and a hard decision would amplify the rounding
+
+        def term(once: Array, terms: Array, label: Array) -> Array:
+            return dot(jnp.where(label == jnp.arange(count)[:, None], once, 0), terms)
+
+        flat = terms.reshape(len(terms), math.prod(terms.shape[1:]))
+        return sum_rows(term, None, flat, label, width=count).reshape(count, *terms.shape[1:])
+    if len(label) <= RUN:
+        return jax.ops.segment_sum(terms, label, count)
+    runs = math.ceil(len(label) / RUN)  # in one run, a term under 2^-24 of the sum so far would be lost whole
     places = jnp.where((label >= 0) & (label < count), jnp.arange(len(label)) // RUN * count + label, -1)
     return jax.ops.segment_sum(terms, places, runs * count).reshape(runs, count, *terms.shape[1:]).sum(0)

@@ -108,11 +108,6 @@ def draw(
     return index, jnp.where(jnp.arange(size) < chosen.sum(), jnp.maximum(weight[index], step), 0), step
 
 
-def choose(weight: Float[Array, " rows"], count: int, key: PRNGKeyArray) -> Int[Array, " count"]:
-    """Independent draws of a row, in proportion to weight."""
-    return jax.random.choice(key, len(weight), (count,), p=weight)
-
-
 @stage("size", "padded")
 def take_sample(
     rows: Rows, share: ArrayLike, sigma: ArrayLike | None, size: int, key: PRNGKeyArray, *, padded: bool
@@ -145,7 +140,7 @@ def take_sample(
         span_of(frame.dim, size) < frame.dim
     ):  # QR errs relative to each row's own length, so huge rows do not blur the others
         frame = dataclasses.replace(frame, basis=jnp.linalg.qr(x.T)[0])
-    extra = max(bucket(size, 1 if size <= 4096 else 4), 256) - size if padded else 0
+    extra = max(bucket(size, 1 if size <= 2048 else 4), 256) - size if padded else 0
     x = jnp.pad(frame.project(x), ((0, extra), (0, 0)))
     return Sample(x, jnp.pad(weight, (0, extra)), jnp.pad(index, (0, extra)), step, sigma, frame)
 

@@ -6,10 +6,14 @@ from typing import Any, TypeVar, cast
 
 import equinox as eqx
 import jax
+from jaxtyping import ArrayLike
+
+from jaxld._core.result import is_traced
 
 # On CPU each program holds hundreds of memory maps, and Linux kills a process at 65,530 of them. JAX's own cache
 # never lets go, so about twenty fits of differently shaped data would crash.
 PROGRAMS = 80
+State = TypeVar("State")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -49,6 +53,20 @@ def _program(
     return jax.jit(
         functools.wraps(function)(lambda **named: function(**named, **dict(constants))), donate_argnames=donate
     )
+
+
+def either(condition: ArrayLike, if_so: Callable[[], State], if_not: Callable[[], State]) -> State:
+    """`lax.cond` over stages. Outside a trace, the branch that is not taken is never compiled."""
+    return jax.lax.cond(condition, if_so, if_not) if is_traced(condition) else if_so() if condition else if_not()
+
+
+def repeat(going: Callable[[State], ArrayLike], body: Callable[[State], State], state: State) -> State:
+    """`lax.while_loop` over stages. Outside a trace, they keep their own programs, which other loops share."""
+    if is_traced(state):
+        return jax.lax.while_loop(going, body, state)
+    while going(state):
+        state = body(state)
+    return state
 
 
 def bucket(size: float, steps: int = 1) -> int:

@@ -9,6 +9,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxld._core.blocks import map_rows, sum_by_label, sum_rows
 from jaxld._core.linalg import divide, dot, normalise, root, squared_norm, top_eigenpairs
+from jaxld._core.noise import noise
 
 DENSE = 256  # up to this dimension a covariance is cheaper to form than to apply
 
@@ -59,7 +60,7 @@ def principal_axes(
     def sharpen(_: Array, axes: Array) -> Array:
         return jnp.linalg.qr(normalise(apply(axes)).T)[0].T
 
-    axes = jax.lax.fori_loop(0, 5, sharpen, jax.random.normal(key, (count, dim)))
+    axes = jax.lax.fori_loop(0, 5, sharpen, noise(key, (count, dim)) - 0.5)
     variances, mixes = top_eigenpairs(dot(apply(axes), axes.T), count)
     return shift, variances, dot(mixes, axes)
 
@@ -86,6 +87,16 @@ def quantile(values: Float[Array, " rows"], weight: Float[Array, " rows"], mass:
     found = jax.lax.fori_loop(0, 18, decide, jnp.zeros((), jnp.int32))
     finite = jnp.minimum(found | 0x1FFF, 0x7F7FFFFF)
     return jax.lax.bitcast_convert_type(finite, jnp.float32).astype(values.dtype)
+
+
+def sort_rows(values: Float[Array, "... count"]) -> Float[Array, "... count"]:
+    """Along the last axis, for values without NaN. On CPU their bit patterns sort several times faster."""
+    integers = jnp.iinfo(f"int{8 * values.dtype.itemsize}")
+
+    def in_order(bits: Array) -> Array:  # its own inverse
+        return jnp.where(bits < 0, bits ^ integers.max, bits)
+
+    return in_order(jnp.sort(in_order(values.view(integers.dtype)), stable=False)).view(values.dtype)
 
 
 def moments(
@@ -125,7 +136,7 @@ def widest_spread(
         image = sum_by_label((share * along)[:, None] * y, label, count)
         return sum_by_label(share * along**2, label, count), normalise(image)
 
-    top, axis = jax.lax.fori_loop(0, 8, sharpen, (variance, normalise(jax.random.normal(key, mean.shape))))
+    top, axis = jax.lax.fori_loop(0, 8, sharpen, (variance, normalise(noise(key, mean.shape) - 0.5)))
     rows = divide(jnp.ones(()), sum_by_label(share**2, label, count))
     likely = population_spread(top, variance * x.shape[1] / dim, divide(jnp.asarray(dim), rows))
     return Spread(likely, root(top) / gaussian_edge(dim, rows), axis)

@@ -9,7 +9,8 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxld._core.blocks import cut, paste, sum_by_label
 from jaxld._core.linalg import divide, dot, root, squared_norm
-from jaxld._core.sample import Sample, choose
+from jaxld._core.noise import choose
+from jaxld._core.sample import Sample
 from jaxld._core.sharding import replicate
 from jaxld._core.stage import stage
 from jaxld._core.stats import effective_count, gaussian_edge
@@ -31,9 +32,8 @@ def failing_scales(
 
     def check_some(turn: Array, scales: Array) -> Array:
         groups, begin = cut(order, turn * TOGETHER, TOGETHER), turn * TOGETHER
-        own_key = jax.random.fold_in(key, turn)
         weights = jnp.where(label[None] == groups[:, None], sample.weight[None], 0)
-        return paste(scales, jax.vmap(_scale_if_failing, (None, 0, None))(sample, weights, own_key), begin)
+        return paste(scales, jax.vmap(_scale_if_failing, (None, 0, None))(sample, weights, key), begin)
 
     heavy = mass >= HEAVY * share
     scales = jax.lax.fori_loop(0, -(-heavy.sum() // TOGETHER), check_some, jnp.full(slots, jnp.inf))
@@ -42,11 +42,11 @@ def failing_scales(
 
 def _scale_if_failing(sample: Sample, weight: Float[Array, " rows"], key: PRNGKeyArray) -> Float[Array, ""]:
     """A group fails if it is round but for one long axis, and is no Gaussian along that. Infinite if it passes."""
-    (draw_key, key), dim = jax.random.split(key), sample.x.shape[1]
+    dim = sample.x.shape[1]
     count = 1 / (1 / ROWS + divide(jnp.ones(()), effective_count(weight)))
     tails = Tails(jnp.ones(()), count, count, jnp.ones(()), dim)
-    subset = Subset.of(sample.x[choose(weight, ROWS, draw_key)], jnp.full(ROWS, 1 / ROWS), 1.0, 1.0, tails)
-    spectrum = spectral_check(subset, 1, key)
+    subset = Subset.of(sample.x[choose(weight, ROWS, key)], jnp.full(ROWS, 1 / ROWS), 1.0, 1.0, tails)
+    spectrum = spectral_check(subset, 1, jax.random.fold_in(key, 1))
     along = dot(subset.y, spectrum.vectors[0])
     longest = jnp.mean(along**2)
     scale = root((jnp.mean(squared_norm(subset.y)) - longest) / max(sample.frame.dim - 1, 1))

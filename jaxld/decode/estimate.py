@@ -81,12 +81,12 @@ def list_decode(
     if polish or sigma is None:
         hints = None if trusted is None else _as_hints(sample, trusted)
         groups = search(rows, sample, alpha, keys[1], listing=True, trusted=hints)
-        entries, sigmas, unexplained = propose(sample, groups, alpha, trusted is not None, keys[2])
+        entries, sigmas, unexplained = propose(sample, groups, alpha, trusted is not None, keys[1])
         proposed = (entries, unexplained, groups.classes.shapes) if polish else None
     else:
         sigmas = sample.guesses
 
-    forest, model, tree = confine(sample, sigmas, settings, keys[3], compiled=size is not None, progress=progress)
+    forest, model, tree = confine(sample, sigmas, settings, keys[2:], compiled=size is not None, progress=progress)
     length = min(size or arguments.LARGEST_SIZE, bucket(4 / alpha + 8))
     result = assemble(rows, sample, forest, proposed, model, alpha, length)
     if trusted is not None:

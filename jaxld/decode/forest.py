@@ -1,9 +1,9 @@
 """The multifilter trees of a sample, one for each root at each guess of sigma."""
 
-import jax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from tqdm import tqdm
 
+from jaxld._core.blocks import on_cpu
 from jaxld._core.sample import Sample
 from jaxld._core.stage import bucket, stage
 from jaxld.decode.naive import Roots, naive_clustering
@@ -56,4 +56,4 @@ def _lanes(sample: Sample, degree: int) -> int:
     """
     if sample.sigma is not None or degree > 1:
         return 1
-    return max(min(2 if jax.default_backend() == "cpu" else 8, LANE_NUMBERS // sample.x.size), 1)
+    return max(min(2 if on_cpu() else 8, LANE_NUMBERS // sample.x.size), 1)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxld._core.linalg import squared_norm
-from jaxld._core.sample import choose, draw
+from jaxld._core.sample import draw
 from jaxld._core.stage import stage
 from jaxld.multifilter import Node, Tails
 
@@ -42,8 +42,7 @@ def naive_clustering(
     Some probe is an inlier, and so has the core within `reach`. A probe with that much weight near it, and no earlier
     centre within `reach`, becomes a centre and claims the ball of twice that radius. Balls that share a row are joined.
     """
-    batch_key, key = jax.random.split(key)
-    index, batch_weight, step = draw(weight, batch_size, batch_key)
+    index, batch_weight, step = draw(weight, batch_size, jax.random.fold_in(key, 2**30))
     batch, reaches = x[index], tails.reach * sigmas
     core = tails.core * tails.mass
     enough = core - jnp.sqrt(2 * (tails.surprise + jnp.log(2)) * core * step)
@@ -71,12 +70,12 @@ def naive_clustering(
         return jax.lax.cond(new.any(), add_centre, lambda *state: state, *state)
 
     def in_batches(b: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        rows = choose(weight, _PROBES, jax.random.fold_in(key, b))
+        rows = jax.random.choice(jax.random.fold_in(key, b), len(x), (_PROBES,), p=weight)
         return jax.lax.fori_loop(0, jnp.minimum(_PROBES, probes - b * _PROBES), lambda i, s: visit(rows[i], s), state)
 
     shape = (len(sigmas), len(x))
     start = jnp.full(shape, capacity), jnp.zeros(shape, bool), jnp.zeros(len(sigmas), int)
     islands = jax.lax.fori_loop(0, -(-probes // _PROBES), in_batches, start)[0]
-    exists = jax.vmap(lambda islands: jnp.bincount(islands, weight, length=capacity) > 0)(islands)
+    exists = jax.vmap(lambda islands: jnp.zeros(capacity, bool).at[islands].max(weight > 0, mode="drop"))(islands)
     guess, island = jnp.nonzero(exists, size=exists.size)
     return Roots(islands, sigmas, guess, island, exists.sum())

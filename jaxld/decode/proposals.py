@@ -11,7 +11,7 @@ from jaxld._core.stage import stage
 from jaxld._core.stats import widest_spread
 from jaxld.decode.audit import failing_scales
 from jaxld.decode.reduction import Entries
-from jaxld.decode.scales import guess_sigmas, neighbourhood_spreads
+from jaxld.decode.scales import guess_sigmas, neighbourhoods
 from jaxld.fit import HEAVY, Groups
 
 TIGHT = 1.3  # times sigma; a measured class spreads a little more than its nominal bound
@@ -26,12 +26,7 @@ def propose(
 
     This holds ListReduction's support test: an entry is valid only if it is heavy enough, and tight enough.
     """
-    keys, dim, classes, slots = (
-        list(jax.random.split(key, 3)),
-        sample.frame.dim,
-        groups.classes,
-        len(groups.classes.mass),
-    )
+    dim, classes, slots = sample.frame.dim, groups.classes, len(groups.classes.mass)
     parent = jnp.where(classes.parent < slots, classes.parent, jnp.arange(slots))
     unions = groups.averages.pooled(parent)
     unions = unions._replace(mass=jnp.where(unions.mass > 1.1 * groups.averages.mass, unions.mass, 0))
@@ -40,8 +35,13 @@ def propose(
     batch = sample.subsample(groups.indices, groups.weight)
     x, weight, label = batch.x, batch.weight, jnp.minimum(classes.label[: len(groups.indices)], slots)
     labels = jnp.stack([label, jnp.append(parent, slots)[label]])
-    seen = jax.lax.map(lambda label: widest_spread(x, weight, label, slots, dim, jax.random.clone(keys[0])), labels)
-    spreads = jnp.maximum(seen.likely.ravel(), root(jax.lax.stop_gradient(variances)))
+    if sample.sigma is None:  # any group may lie among the rows that none explains
+        unexplained = jnp.append(jnp.maximum(mass[:slots], mass[slots:][parent]), 0)[label] < FULL * alpha
+        labels = jnp.concatenate(
+            [labels, jnp.where(neighbourhoods(x, weight, unexplained, jnp.asarray(alpha), key), 0, slots)]
+        )
+    seen = jax.lax.map(lambda label: widest_spread(x, weight, label, slots, dim, key), labels)
+    spreads = jnp.maximum(seen.likely[:2].ravel(), root(jax.lax.stop_gradient(variances)))
     steered = (jnp.arange(2 * slots) == 0) & trusted & (mass > 0)
     valid = (mass >= HEAVY * alpha) | steered
     if sample.sigma is not None:  # few rows in many columns cannot show that a group is tight, only that it is not
@@ -49,10 +49,9 @@ def propose(
         guesses, sigmas = sample.sigma[None], jnp.broadcast_to(sample.sigma, mass.shape)
     else:
         spreads = jnp.maximum(spreads, 1e-12)
-        unexplained = jnp.append(jnp.maximum(mass[:slots], mass[slots:][parent]), 0)[label] < FULL * alpha
-        suspected = neighbourhood_spreads(x, weight, unexplained, jnp.asarray(alpha), dim, keys[1])
+        suspected = jnp.where(labels[2:].min(1) == 0, seen.likely[2:, 0], jnp.inf)
         if len(classes.shapes.basis):
-            suspected = jnp.append(suspected, failing_scales(batch, label, alpha, slots, keys[2]))
+            suspected = jnp.append(suspected, failing_scales(batch, label, alpha, slots, key))
         guesses = guess_sigmas(jnp.where(valid, spreads, jnp.inf), jnp.maximum(suspected, 1e-12))
         rung = jnp.minimum(jnp.sum(guesses < spreads[:, None], axis=1), jnp.isfinite(guesses).sum() - 1)
         valid, sigmas = valid & ((rung == 0) | (mass >= FULL * alpha)), guesses[rung]

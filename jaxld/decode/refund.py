@@ -17,10 +17,6 @@ class Cleared(NamedTuple):
     rows: Bool[Array, "... rows"]
     charge: Float[Array, "..."]
 
-    @classmethod
-    def nothing(cls, like: Bool[Array, "nodes rows"]) -> "Cleared":
-        return cls(jnp.zeros_like(like), jnp.zeros(len(like)))
-
 
 def refund(
     x: Float[Array, "rows dim"],

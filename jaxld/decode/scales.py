@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxld._core.linalg import Anchored, squared_distances, squared_norm
-from jaxld._core.sample import choose
-from jaxld._core.stats import quantile, widest_spread
+from jaxld._core.noise import choose
+from jaxld._core.stats import quantile
 from jaxld.fit import HEAVY
 
 GUESSES = 12
@@ -30,32 +30,26 @@ def neighbour_distances(
     return jnp.sqrt(jax.lax.map(for_block, padded).ravel()[: len(probes)])
 
 
-def neighbourhood_spreads(
+def neighbourhoods(
     x: Float[Array, "rows span"],
     weight: Float[Array, " rows"],
     unexplained: Bool[Array, " rows"],
     share: Array,
-    dim: int,
     key: PRNGKeyArray,
-) -> Float[Array, " neighbourhoods"]:
-    """The widest spreads of the tightest few neighbourhoods of weight `share` about unexplained rows; else infinite."""
-    probe_key, key = jax.random.split(key)
+) -> Bool[Array, "neighbourhoods rows"]:
+    """The tightest few neighbourhoods of weight `share` about unexplained rows. Some may be empty."""
     pool = jnp.where(unexplained, weight, 0)
     weight = jnp.where(pool.sum() >= HEAVY * share, pool, weight)  # tight groups in their midst would set the scale
     mass = jnp.minimum(0.9 * share, 0.999 * weight.sum())
-    probes = x[choose(pool, 64, probe_key)]
+    probes = x[choose(pool, 64, key)]
     radii = jnp.where(pool.sum() >= share / 4, neighbour_distances(probes, x, weight, mass), jnp.inf)
-
-    def spread(probe: Array, radius: Array) -> Array:
-        near = jnp.where(squared_norm(x - probe) <= radius**2, weight, 0)
-        return widest_spread(x, near, jnp.zeros(len(x), int), 1, dim, key).likely[0]
 
     def tightest(left: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
         best = jnp.argmin(left)
         return jnp.where(squared_norm(probes - probes[best]) <= left[best] ** 2, jnp.inf, left), (best, left[best])
 
     chosen, radii = jax.lax.scan(tightest, radii, length=NEIGHBOURHOODS)[1]
-    return jnp.where(jnp.isfinite(radii), jax.vmap(spread)(probes[chosen], radii), jnp.inf)
+    return (squared_norm(x - probes[chosen, None]) <= radii[:, None] ** 2) & (radii[:, None] < jnp.inf) & (weight > 0)
 
 
 def guess_sigmas(found: Float[Array, " groups"], suspected: Float[Array, " others"]) -> Float[Array, " guesses"]:

@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxld._core.sharding import replicate
@@ -19,7 +20,7 @@ from jaxld.multifilter import Leaf, Node, Outcome, Tails, Verdict, main_subrouti
 from jaxld.multifilter.spectral import MAX_DEPTH
 
 STEPS_PER_LEAF = 4
-SHRINK = 8  # the worklist copies nodes out once they have this many times fewer rows than their array
+SHRINK = 4  # the worklist copies nodes out once they have this many times fewer rows than their array
 FEWEST_COPIED = 4096  # rows; a step on fewer saves less than its compilation costs
 
 
@@ -44,13 +45,34 @@ class Problem(NamedTuple):
     key: PRNGKeyArray
 
 
+class Waiting(NamedTuple):
+    """A node, and what the walk remembers with it."""
+
+    node: Node
+    cleared: Cleared
+    parent: Int[Array, ""]
+
+    @classmethod
+    def root(cls, problem: Problem, i: Array | int) -> "Waiting":
+        node = problem.roots.node(i, problem.tails, problem.x.shape[1])
+        return cls(node, Cleared(jnp.zeros_like(node.keep), jnp.zeros(())), jnp.full((), -1, int))
+
+    def packed(self) -> tuple[Array, Array]:
+        """As its masks and its numbers. Moving each field on its own would be a kernel of its own to compile."""
+        masks, numbers = eqx.partition(self, lambda field: field.dtype == bool)
+        return ravel_pytree(masks)[0], ravel_pytree(numbers)[0]
+
+    def unpack(self, packed: tuple[Array, Array]) -> "Waiting":
+        """Another of this shape."""
+        parts = eqx.partition(self, lambda field: field.dtype == bool)
+        return eqx.combine(*(ravel_pytree(part)[1](flat) for part, flat in zip(parts, packed, strict=True)))
+
+
 class Walk(NamedTuple):
-    """The stack's first `height` nodes are waiting. Roots join it as lanes fall free."""
+    """The stack's first `height` nodes are waiting. Roots take the lanes that they leave free."""
 
     forest: Forest
-    stack: Node
-    parents: Int[Array, " stack"]
-    cleared: Cleared
+    stack: tuple[Bool[Array, "stack masks"], Float[Array, "stack numbers"]]
     height: Int[Array, ""]
     next_root: Int[Array, ""]
     steps: Int[Array, ""]
@@ -96,50 +118,47 @@ def _start(problem: Problem, capacity: int, lanes: int) -> Walk:
         return jax.tree.map(lambda one: jnp.zeros((count, *one.shape), one.dtype), item)
 
     forest = Forest(blank(Leaf.blank(problem.x), capacity), zero, jnp.isinf(skipped_from), skipped_from)
-    stack = blank(roots.node(0, problem.tails, problem.x.shape[1]), height)
-    cleared = Cleared.nothing(stack.keep)
-    record = jnp.zeros(((STEPS_PER_LEAF + 1) * capacity + lanes, 7))
-    return _refilled(
-        Walk(forest, stack, jnp.zeros(height, int), cleared, zero, zero, zero, record, zero), problem, lanes
+    stack, record = (
+        blank(Waiting.root(problem, 0).packed(), height),
+        jnp.zeros(((STEPS_PER_LEAF + 1) * capacity + lanes, 7)),
     )
+    return _sized(Walk(forest, stack, zero, zero, zero, record, zero), problem, lanes)
 
 
 @stage("degree", "lanes", "size", donate=("walk",))
 def _advance(walk: Walk, problem: Problem, degree: int, lanes: int, size: int) -> Walk:
     """Step the top `lanes` nodes together, each on a copy of `size` rows, and put their children in their place."""
     forest, capacity, lane = walk.forest, len(walk.forest.real), jnp.arange(lanes)
-    bottom = jnp.maximum(walk.height - lanes, 0)
-    place, live = jnp.minimum(bottom + lane, walk.height - 1), bottom + lane < walk.height
-    (nodes, cleared), number = jax.tree.map(lambda field: field[place], (walk.stack, walk.cleared)), walk.steps + lane
+    (waiting, live), number = _next(walk, problem, lanes), walk.steps + lane
 
-    def step(lane: tuple[Node, Cleared, Array]) -> tuple[Outcome, Cleared]:
-        outcome = _step(problem, lane[0], jax.random.fold_in(problem.key, lane[2]), degree, size)
-        return refund(problem.x, problem.weight, problem.tails, lane[0], outcome, lane[1])
+    def step(lane: tuple[Waiting, Array]) -> tuple[Array, Array, Leaf, Any]:
+        (node, cleared, _), number = lane
+        outcome = _step(problem, node, degree, size)
+        outcome, cleared = refund(problem.x, problem.weight, problem.tails, node, outcome, cleared)
+        children = [Waiting(child, cleared, number).packed() for child in outcome.children]
+        return outcome.verdict, outcome.stage, outcome.leaf, jax.tree.map(lambda *both: jnp.stack(both), *children)
 
-    outcome, cleared = jax.lax.map(step, (nodes, cleared, number), batch_size=lanes if lanes > 1 else None)  # by vmap
+    verdict, by, leaf, born = jax.lax.map(step, (waiting, number), batch_size=lanes if lanes > 1 else None)  # by vmap
 
     # A node that may not be cut becomes a leaf. Every root and waiting node must still find room as one.
-    wanted = jnp.select([~live, outcome.verdict == Verdict.FILTER, outcome.verdict == Verdict.SPLIT], [0, 1, 2], 0)
+    wanted = jnp.select([~live, verdict == Verdict.FILTER, verdict == Verdict.SPLIT], [0, 1, 2], 0)
     open_nodes = forest.count + walk.height + jnp.minimum(problem.roots.count, capacity) - walk.next_root
-    room = (open_nodes + lane < capacity) & (walk.height + lane < len(walk.parents))
-    children = jnp.where(room & (number < STEPS_PER_LEAF * capacity) & (nodes.depth < MAX_DEPTH - 1), wanted, 0)
-    verdict = jnp.where(children < wanted, int(Verdict.YES), outcome.verdict)
+    room = (open_nodes + lane < capacity) & (jnp.maximum(walk.height, lanes) + lane < len(walk.stack[0]))
+    room &= (number < STEPS_PER_LEAF * capacity) & (waiting.node.depth < MAX_DEPTH - 1)
+    children, verdict = jnp.where(room, wanted, 0), jnp.where(room | (wanted == 0), verdict, int(Verdict.YES))
 
-    is_leaf, leaf = live & (verdict == Verdict.YES), outcome.leaf
-    leaves, count = _push(forest.leaves, forest.count, leaf, is_leaf)
+    leaves, count = _push(forest.leaves, forest.count, leaf, live & (verdict == Verdict.YES))
     forest = Forest(leaves, count, forest.complete & jnp.all(children == wanted), forest.skipped_from)
-    pairs = jax.tree.map(lambda *both: jnp.concatenate(both), *((child, number, cleared) for child in outcome.children))
-    born = jnp.concatenate([children > 0, children > 1])
-    (stack, parents, cleared), height = _push((walk.stack, walk.parents, walk.cleared), bottom, pairs, born)
-    entries = walk.parents[place], verdict, outcome.stage, leaf.mass, nodes.kept, leaf.sigma, leaf.radius
+    born, taken = jax.tree.map(lambda pairs: pairs.reshape(2 * lanes, -1), born), jnp.minimum(walk.height, lanes)
+    stack, height = _push(walk.stack, walk.height - taken, born, (jnp.arange(2) < children[:, None]).ravel())
+    entries = waiting.parent, verdict, by, leaf.mass, waiting.node.kept, leaf.sigma, leaf.radius
     record, steps = _push(walk.record, walk.steps, jnp.stack([each.astype(float) for each in entries], axis=1), live)
-    return _refilled(
-        Walk(forest, stack, parents, cleared, height, walk.next_root, steps, record, height), problem, lanes
-    )
+    next_root = walk.next_root + live.sum() - taken
+    return _sized(Walk(forest, stack, height, next_root, steps, record, height), problem, lanes)
 
 
-def _step(problem: Problem, node: Node, key: PRNGKeyArray, degree: int, size: int) -> Outcome:
-    x, weight, _, tails, _ = problem
+def _step(problem: Problem, node: Node, degree: int, size: int) -> Outcome:
+    x, weight, _, tails, key = problem
     if size == len(x):
         return main_subroutine(x, weight, node, tails, key, degree)
     index, used = jnp.nonzero(node.keep, size=size)[0], jnp.arange(size) < node.keep.sum()
@@ -154,17 +173,28 @@ def _step(problem: Problem, node: Node, key: PRNGKeyArray, degree: int, size: in
     return dataclasses.replace(outcome, children=children, leaf=leaf)
 
 
-def _refilled(walk: Walk, problem: Problem, lanes: int) -> Walk:
-    """With a root for each lane that the stack would leave empty. Every process reads the result."""
-    lane, count = jnp.arange(lanes), jnp.minimum(problem.roots.count, len(walk.forest.real))
-    roots = jax.vmap(lambda i: problem.roots.node(i, problem.tails, problem.x.shape[1]))(walk.next_root + lane)
-    joining = (walk.height + lane < lanes) & (walk.next_root + lane < count)
-    fresh = roots, jnp.full(lanes, -1), Cleared.nothing(roots.keep)
-    (stack, parents, cleared), height = _push((walk.stack, walk.parents, walk.cleared), walk.height, fresh, joining)
-    rows = stack.keep[jnp.maximum(height - 1 - lane, 0)].sum(1, dtype=int).max()
-    walk = walk._replace(stack=stack, parents=parents, cleared=cleared, height=height)
-    walk = walk._replace(next_root=walk.next_root + joining.sum())
-    return replicate(walk._replace(largest=jnp.where(height > 0, jnp.maximum(rows, 1), 0)), problem.x)
+def _next(walk: Walk, problem: Problem, lanes: int) -> tuple[Waiting, Bool[Array, " lanes"]]:
+    """Each lane's node, from the top of the stack or else a root; and whether it has one."""
+
+    bottom, roots = jnp.maximum(walk.height - lanes, 0), jnp.minimum(problem.roots.count, len(walk.forest.real))
+    end = walk.height + roots - walk.next_root
+
+    def at(place: Array) -> Waiting:
+        root = Waiting.root(problem, walk.next_root + place - walk.height)
+        stacked = place < walk.height
+        return root.unpack(
+            jax.tree.map(lambda many, one: jnp.where(stacked, many[place], one), walk.stack, root.packed())
+        )
+
+    places = bottom + jnp.arange(lanes)
+    return jax.vmap(at)(jnp.minimum(places, end - 1)), places < end
+
+
+def _sized(walk: Walk, problem: Problem, lanes: int) -> Walk:
+    """With the size of its next step, which every process reads."""
+    waiting, live = _next(walk, problem, lanes)
+    largest = jnp.where(live[0], jnp.maximum(waiting.node.keep.sum(1, dtype=int).max(), 1), 0)
+    return replicate(walk._replace(largest=largest), problem.x)
 
 
 def _push(stack: Any, height: Array, items: Any, chosen: Bool[Array, " items"]) -> tuple[Any, Array]:

@@ -27,7 +27,7 @@ class Averages(NamedTuple):
         """The union of the groups that each slot owns. An owner is one of its own groups."""
 
         def total(terms: Array) -> Array:
-            return jax.ops.segment_sum(terms, owner, len(owner))
+            return sum_by_label(terms, owner, len(owner))
 
         mass = total(self.mass)
         part = divide(self.mass, mass[owner])

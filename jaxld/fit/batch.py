@@ -5,13 +5,15 @@ import dataclasses
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from jaxld._core.linalg import divide, dot
+from jaxld._core.linalg import divide, dot, squared_norm
+from jaxld._core.noise import noise
 from jaxld._core.sample import Sample, draw
 from jaxld._core.sharding import replicate
 from jaxld._core.stage import bucket, stage
-from jaxld._core.stats import quantile
+from jaxld._core.stats import quantile, sort_rows
 
 USUAL_ROWS = 4096, 16384
 ROWS_PER_GROUP = 64  # of the least weight: its mass is then known to an eighth
@@ -70,7 +72,7 @@ def take_batch(
 
     # Rows a golden section apart cover the batch evenly, whatever its order and whichever rows are absent.
     rank, chosen = jax.lax.top_k(evidence * (1 + jnp.arange(len(x)) * GOLDEN % 1), min(PILOT, len(x)))
-    pilot, count = jnp.sort(jnp.where(rank[:, None] > 0, x[chosen], jnp.inf), axis=0, stable=False), jnp.sum(rank > 0)
+    pilot, count = sort_rows(jnp.where(rank > 0, x[chosen].T, jnp.inf)).T, jnp.sum(rank > 0)
     windows = jnp.roll(pilot, -jnp.maximum(count // 8, 1), axis=0) - pilot
     local_scale = jnp.where(windows > 0, windows, jnp.inf).min(0)
     tied = jnp.sum((pilot[1:] == pilot[:-1]) & (pilot[1:] < jnp.inf) & varies, axis=0).max() > TIED * count
@@ -95,7 +97,7 @@ def dequantise(batch: Batch, pilot: Float[Array, "pilot dim"], key: PRNGKeyArray
         return jnp.maximum(jnp.where(values[place] == column, widths[place], 0), step)
 
     width = jnp.minimum(jax.vmap(gaps, 1, 1)(batch.x, pilot), batch.widest)
-    x = batch.x + width * jax.random.uniform(key, width.shape, minval=-0.5, maxval=0.5)
+    x = batch.x + width * (noise(key, width.shape) - 0.5)
 
     # Equal rows are copies, and not chance, if each column's ties are about as many as the rows' own.
     present = batch.evidence > 0
@@ -107,3 +109,16 @@ def dequantise(batch: Batch, pilot: Float[Array, "pilot dim"], key: PRNGKeyArray
     copies = jnp.where((values > expected / 2) & (batch.dim > 2), rows / distinct, 1)
     local_scale = jnp.maximum(jnp.where(batch.local_scale < jnp.inf, batch.local_scale, 0), width.mean(0) / 4)
     return dataclasses.replace(batch, x=x, evidence=batch.evidence / copies, copies=copies, local_scale=local_scale)
+
+
+def cosines_within(
+    batch: Batch, label: Int[Array, " rows"], points: Array, centres: Float[Array, "k dim"], run: int, turn: ArrayLike
+) -> tuple[Int[Array, "runs run"], Float[Array, "runs run run"]]:
+    """The rows by label, cut into runs; and the cosines in each run, about their centres. Each turn has new runs."""
+    rows, label = len(label), jnp.where(batch.evidence > 0, label, len(centres) + 1)
+    shuffled = jnp.add(np.random.default_rng(0).permutation(rows), turn) % rows
+    keys = jnp.sort(label[shuffled] * rows + jnp.arange(rows), stable=False)  # far faster than a key and its index
+    order = shuffled[keys[: rows // run * run] % rows].reshape(-1, run)
+    offsets = points[order] - centres[label[order]]
+    scales = jax.lax.rsqrt(squared_norm(offsets) + 1e-30) * (batch.evidence[order] > 0)
+    return order, dot(offsets, offsets.mT) * scales[..., None] * scales[:, None]

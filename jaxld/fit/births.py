@@ -4,20 +4,26 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from jaxld._core.blocks import sum_by_label
 from jaxld._core.linalg import divide, dot, normalise, root, squared_distances
-from jaxld.fit.batch import GOLDEN, Batch
+from jaxld._core.noise import noise
+from jaxld._core.stage import stage
+from jaxld.fit.batch import GOLDEN, Batch, cosines_within
 from jaxld.fit.cells import fit_cells
 from jaxld.fit.em import Fit, cost_of_cell, handicap
 from jaxld.fit.space import Space
 
-PROPOSALS = 32, 128  # in a round: an eighth of the slots, within these
+PROPOSALS = 32  # in a brood
+SEEDS_PER_GROUP = 0.625  # of the least weight in a round, if seeds fell evenly; they favour the rows that need them
+MOST_BORN = 128  # in a round
 NEIGHBOURS = 4, 48  # few find a clump of junk, and many see through the noise of many dimensions
+LOTS = 256  # the best row of each lot stands for it in a ranking; few lots hold two neighbours
 HELD_STEPS = 2  # a proposal keeps its size while its centre is still mostly noise
 STEPS = 5  # a proposal that is going to grow about triples at each of the rest
 TWINS = 0.3  # the cosine between responsibilities at which two proposals are after the same rows
-MATES = 512  # rows with which every row's direction is compared in one round
+MATES = 128  # rows of its own cell with which every row's direction is compared in one round
 EAGERNESS = 1.5  # the log odds of seeding a row rise by this for each deviation, up to three
 ROOMY = 3  # times the least weight: a cell this heavy could well hide another group
 
@@ -28,58 +34,68 @@ def directions(space: Space, fit: Fit) -> Float[Array, "rows dim"]:
     return normalise(space.rows.points - own)
 
 
-def add_cells(batch: Batch, space: Space, fit: Fit, signs: Float[Array, "rows dim"], turn: Array, phase: Array) -> Fit:
-    """One round of births. `signs` are the rows' `directions`, and `phase` is a random number below 1."""
-    count, phase = min(max(fit.slots // 8, PROPOSALS[0]), PROPOSALS[1]), (phase + GOLDEN * turn) % 1
-    odds, mass = _propose(batch, space, fit, _seeds(batch, fit, signs, count, turn, phase), phase)
+@stage(donate=("fit",))
+def add_cells(batch: Batch, space: Space, fit: Fit, turn: ArrayLike, key: PRNGKeyArray) -> Fit:
+    """One round of births, in as many broods as the least weight calls for."""
+    broods = jnp.clip(jnp.ceil(SEEDS_PER_GROUP / (PROPOSALS * batch.share)), 1, MOST_BORN / PROPOSALS).astype(int)
+    (order, below), start = _seed_odds(batch, space, fit, turn), noise(key) + GOLDEN * turn
+    hints = min(len(batch.x) - len(batch.index), PROPOSALS // 2)
 
+    def brood(i: Array, fit: Fit) -> Fit:
+        phase, each = (start + i / broods) % 1, jnp.arange(PROPOSALS)
+        seeds = order[jnp.sum(below < ((each + 1 - phase) / PROPOSALS * below[-1])[:, None], axis=1)]
+        if hints:  # the trusted rows take every other place, in turn
+            hint = len(batch.index) + (turn * broods + i) * hints + each // 2
+            seeds = jnp.where((each % 2 == 1) & (each < 2 * hints) & (hint < len(batch.x)), hint, seeds)
+        return _with_best(batch, space, fit, *_propose(batch, space, fit, seeds, phase, i == 0))
+
+    return jax.lax.fori_loop(0, broods, brood, fit)
+
+
+def _with_best(batch: Batch, space: Space, fit: Fit, odds: Float[Array, "proposals rows"], mass: Array) -> Fit:
+    """With the proposals that are worth their cost, but for the lesser of two twins."""
     owned, rows = jax.nn.sigmoid(odds) * batch.evidence, batch.evidence.sum()
     size = owned.sum(1)
     gain = dot(jax.nn.softplus(odds), batch.evidence) - rows * jnp.log1p(size / rows)
     gain -= size * handicap(batch, space, mass)
     worthwhile = (gain > cost_of_cell(space)) | ((fit.blocks == 0) & (size == size.max()))
-    gain, order = jax.lax.top_k(jnp.where((mass > 0) & worthwhile, gain, -jnp.inf), count)
-    shared = dot(owned, owned.T)[order][:, order]
+    gain, each = jnp.where((mass > 0) & worthwhile, gain, -jnp.inf), jnp.arange(PROPOSALS)
+    ahead = (gain > gain[:, None]) | ((gain == gain[:, None]) & (each < each[:, None]))
+    shared = dot(owned, owned.T)
     twins = shared**2 > TWINS**2 * jnp.outer(jnp.diag(shared), jnp.diag(shared))
-    born = (gain > -jnp.inf) & ~jnp.triu(twins, 1).any(0)
+    born = (gain > -jnp.inf) & ~jnp.any(ahead & twins, axis=1)
 
     # Free slots go first, and then those of lighter cells.
-    slot = jax.lax.top_k(-fit.cells.counts, count)[1][jnp.cumsum(born) - 1]
-    born &= size[order] > fit.cells.counts[slot]
-    slot, odds = jnp.where(born, slot, fit.slots), odds[order]
-    total = fit.total + jax.nn.softplus(jax.nn.logsumexp(jnp.where(born[:, None], odds, -jnp.inf), axis=0))
-    cells = fit.cells._replace(counts=fit.cells.counts.at[slot].set(size[order], mode="drop"))
-    return fit._replace(cells=cells, scores=fit.scores.at[slot].set(odds + fit.total, mode="drop"), total=total)
+    slot = jax.lax.top_k(-fit.cells.counts, PROPOSALS)[1][jnp.sum(ahead & born, axis=1)]
+    born &= size > fit.cells.counts[slot]
+    slot, top = jnp.where(born, slot, fit.slots), jnp.max(odds, axis=0, where=born[:, None], initial=0)
+    sums = jnp.exp(-top) + dot(born.astype(float), jnp.exp(jnp.minimum(odds - top, 0)))
+    counts = fit.cells.counts.at[slot].set(size, mode="drop")
+    cells = fit.cells._replace(counts=counts, mass=jnp.where(counts == fit.cells.counts, fit.cells.mass, 0))  # unfitted
+    scores = fit.scores.at[slot].set(odds + fit.total, mode="drop")
+    return fit._replace(cells=cells, scores=scores, total=fit.total + top + jnp.log(sums))
 
 
-def _seeds(batch: Batch, fit: Fit, signs: Array, count: int, turn: Array, phase: Array) -> Int[Array, " count"]:
-    """The trusted rows, and above all rows that are poorly explained, in the cells that have room to hide a group.
+def _seed_odds(batch: Batch, space: Space, fit: Fit, turn: ArrayLike) -> tuple[Int[Array, " rows"], Array]:
+    """Rows, and their cumulative odds: high for poorly explained rows, in the cells that have room to hide a group.
 
     A row is poorly explained if it is far out, or if it lies in nearly the same direction from its centre as another.
     """
-
-    def over_cell(values: Array) -> Array:
-        return jax.ops.segment_sum(batch.evidence * values, fit.label, fit.slots + 1)[fit.label]
-
-    rows, in_cell = over_cell(jnp.ones(())), fit.label < fit.slots
-    shortfall = divide(over_cell(fit.total), rows) - fit.total
-    deviations = divide(shortfall, root(divide(over_cell(shortfall**2), rows)))
-    mates = (jnp.arange(MATES) * (len(signs) // MATES + 1) + turn) % len(signs)
-    cosines = dot(signs[mates] * (batch.evidence[mates, None] > 0), signs.T)
-    cosines = jnp.where(mates[:, None] == jnp.arange(len(signs)), 0, cosines).max(0)
-    deviations = jnp.maximum(deviations, cosines * jnp.sqrt(batch.dim) - math.sqrt(2 * math.log(MATES)))
-    room = jnp.minimum(fit.cells.mass[fit.label] / batch.share, ROOMY) ** 2
-    odds = jnp.where(in_cell, jnp.exp(EAGERNESS * jnp.clip(deviations, 0, 3)) * room, ROOMY**3)
-
-    below = jnp.cumsum(batch.evidence * divide(odds, jnp.sqrt(rows)))  # so that no cell takes all of the seeds
-    seeds = jnp.sum(below < (jnp.arange(count)[:, None] + 1 - phase) / count * below[-1], axis=1)
-    if hints := min(len(batch.x) - len(batch.index), count // 2):
-        hint, places = len(batch.index) + turn * hints + jnp.arange(hints), slice(1, 2 * hints, 2)
-        seeds = seeds.at[places].set(jnp.where(hint < len(batch.x), hint, seeds[places]))
-    return seeds
+    order, cosines = cosines_within(batch, fit.label, space.rows.points, fit.cells.centres, MATES, turn)
+    order, closest = order.ravel(), jnp.where(jnp.eye(MATES, dtype=bool), 0, cosines).max(2).ravel()
+    evidence, total, label = batch.evidence[order], fit.total[order], fit.label[order]
+    powers = jnp.stack([evidence, evidence * total, evidence * total**2], axis=1)
+    rows, first, second = sum_by_label(powers, label, fit.slots + 1)[label].T
+    deviations = divide(first - rows * total, root(rows * second - first**2))
+    deviations = jnp.maximum(deviations, closest * jnp.sqrt(batch.dim) - math.sqrt(2 * math.log(MATES)))
+    room = jnp.minimum(fit.cells.mass[label] / batch.share, ROOMY) ** 2
+    odds = jnp.where(label < fit.slots, jnp.exp(EAGERNESS * jnp.clip(deviations, 0, 3)) * room, ROOMY**3)
+    return order, jnp.cumsum(evidence * divide(odds, jnp.sqrt(rows)))  # the root: no cell takes all of the seeds
 
 
-def _propose(batch: Batch, space: Space, fit: Fit, seeds: Int[Array, " count"], phase: Array) -> tuple[Array, Array]:
+def _propose(
+    batch: Batch, space: Space, fit: Fit, seeds: Int[Array, " count"], phase: Array, first: Array
+) -> tuple[Array, Array]:
     """A cell for each seed, fitted against the present mixture alone: its log odds at each row, and its mass."""
     each, (fewest, most) = jnp.arange(len(seeds)), NEIGHBOURS
     largest = jnp.clip(batch.share * jnp.sum(batch.weight > 0), fewest + 1, most)
@@ -90,12 +106,13 @@ def _propose(batch: Batch, space: Space, fit: Fit, seeds: Int[Array, " count"], 
         odds = state[0]
 
         def nearest() -> Array:
-            return (odds >= jax.lax.top_k(odds, most)[0][each, sizes - 1, None]) & (odds > -jnp.inf)
+            bests = odds[:, : odds.shape[1] // LOTS * LOTS].reshape(PROPOSALS, -1, LOTS).max(1)
+            return (odds >= jax.lax.top_k(bests, most)[0][each, sizes - 1, None]) & (odds > -jnp.inf)
 
         held = jax.lax.cond(i < HELD_STEPS, nearest, lambda: jnp.zeros(odds.shape, bool))
         owned = jnp.where(held, 1, jnp.where(i > 0, jax.nn.sigmoid(odds), 0))
         # The first starts on all of the background's rows, which may be one wide group.
-        owned = jnp.where((i == 0) & (each[:, None] == 0), fit.label == fit.slots, owned)
+        owned = jnp.where(first & (i == 0) & (each[:, None] == 0), fit.label == fit.slots, owned)
         cells, scores = fit_cells(batch, space, owned)
         return jnp.where(batch.evidence > 0, scores - fit.total, -jnp.inf), cells.mass
 

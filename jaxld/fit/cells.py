@@ -11,14 +11,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxld._core.linalg import dot, root, squared_norm
+from jaxld._core.blocks import paste
+from jaxld._core.linalg import Anchored, divide, dot, root, squared_norm
 from jaxld.fit.batch import Batch
 from jaxld.fit.space import FLAT, Space
 
 HEAVY = 0.7  # of the least weight: 2.4 deviations short of it, in a batch
 FEWEST = 2.5  # rows; two left in must give a centre and a spread
 STRENGTHS = (0.25, 1.0, 4.0, 16.0, 1e6)  # rows for each dimension
-TAILS = 4  # degrees of freedom for each dimension: about what measured classes have
+TAILS = 4.0  # degrees of freedom for each dimension: about what measured classes have
 REACH = 5  # deviations of a cell's own distances
 SLACK = 1.25  # times sigma: what sampling, and a measured class's skew, add to a spread
 
@@ -49,30 +50,35 @@ class _Evidence(NamedTuple):
     left_out: Float[Array, "cells rows"]
     rest: Float[Array, "cells rows"]
 
+    @classmethod
+    def of(cls, own: Array, counts: Array, copies: ArrayLike) -> "_Evidence":
+        return cls(own, counts, own * copies, jnp.maximum(counts - own * copies, 1.01))
+
     def mean(self, values: Array) -> Array:
         return jnp.sum(self.own * values, axis=-1, keepdims=True) / self.counts
 
 
 def fit_cells(
-    batch: Batch, space: Space, responsibilities: Float[Array, "cells rows"], tails: float = TAILS
+    batch: Batch, space: Space, responsibilities: Float[Array, "cells rows"], tails: ArrayLike = TAILS
 ) -> tuple[Cells, Float[Array, "cells rows"]]:
     """The cells with these rows, and each row's left-out log density times the cell's count."""
-    own = responsibilities * batch.evidence
-    count = own.sum(1, keepdims=True)
-    live, count = count > FEWEST, jnp.maximum(count, FEWEST)
-    evidence = _Evidence(own, count, own * batch.copies, jnp.maximum(count - own * batch.copies, 1.01))
-    centres, squares = _centred(space, evidence, live[:, 0])
+    own, rows, rank = responsibilities * batch.evidence, space.rows, len(space.basis)
+    tallies = dot(own, jnp.stack([jnp.ones(len(batch.x)), divide(batch.weight, batch.evidence), rows.lengths], axis=1))
+    live, count = tallies[:, 0] > FEWEST, jnp.maximum(tallies[:, :1], FEWEST)
+    evidence = _Evidence.of(own, count, batch.copies)
+    centres, mean_square, squares = _centred(rows, evidence, jnp.where(live, tallies[:, 2], jnp.inf), space.dim)
     # No spread is smaller than the rounding of the rows themselves.
     floor = jnp.finfo(own.dtype).eps ** 2 * squared_norm(centres)[:, None] + 1e-24
 
-    rank = space.basis.shape[0]
     scores = distances = jnp.zeros_like(own)
     axes, variances = jnp.zeros((len(own), 0, 0)), jnp.zeros((len(own), 0))
     if rank:
-        offsets = space.along.T - dot(centres, space.basis.T)[..., None]
-        scores, distances, axes, variances = _shaped(offsets, evidence, floor, space.rank, tails, SLACK * batch.widest)
-        squares = jnp.maximum(squares - jnp.sum(offsets**2, axis=1), FLAT * squares)
-    residual = (evidence.mean(squares) + floor) * count / (count - 1)
+        middles = dot(centres - rows.pivot, space.basis.T)
+        shape = _shaped(space.along, middles, evidence, floor, space.rank, tails, SLACK * batch.widest)
+        scores, distances, along, axes, variances = shape
+        squares = jnp.maximum(squares - along, FLAT * squares)
+        mean_square = evidence.mean(squares)
+    residual = (mean_square + floor) * count / (count - 1)
     if rank < centres.shape[1]:
         more_scores, more_distances = _round(squares, residual, evidence, jnp.maximum(space.residual_dim, 1), tails)
         scores += jnp.where(space.residual_dim > 0, more_scores, 0)
@@ -80,43 +86,50 @@ def fit_cells(
 
     typical = evidence.mean(jnp.sqrt(distances))
     reach = typical + REACH * root(evidence.mean(distances) - typical**2)
-    figures = jnp.where(live[:, 0], count[:, 0], 0), jnp.where(live[:, 0], dot(responsibilities, batch.weight), 0)
-    cells = Cells(centres, *figures, axes, variances, residual[:, 0], reach[:, 0])
-    return cells, jnp.where(live, scores + jnp.log(evidence.rest), -jnp.inf)
+    counts, mass = jnp.where(live, tallies.T[:2], 0)
+    # The log of the count that is left, by Pade's approximation: a logarithm for every row would take longer.
+    prior = jnp.log(count) - 2 * (count - evidence.rest) / (count + evidence.rest)
+    cells = Cells(centres, counts, mass, axes, variances, residual[:, 0], reach[:, 0])
+    return cells, jnp.where(live[:, None], scores + prior, -jnp.inf)
 
 
 def shrunk_axes(
     offsets: Float[Array, "rank rows"], evidence: Float[Array, " rows"]
 ) -> tuple[Float[Array, "rank rank"], Float[Array, " rank"]]:
     """One cell's axes, as columns, and their variances, from its rows' offsets about their centre."""
-    count = jnp.maximum(evidence.sum(), FEWEST).reshape(1, 1)
-    own = _Evidence(evidence[None], count, evidence[None], jnp.maximum(count - evidence[None], 1.01))
-    *_, axes, variances = _shaped(
-        offsets[None], own, jnp.full((1, 1), 1e-12), jnp.asarray(len(offsets), float), TAILS, jnp.inf
-    )
+    own, rank = _Evidence.of(evidence[None], jnp.maximum(evidence.sum(), FEWEST).reshape(1, 1), 1), len(offsets)
+    limits = jnp.full((1, 1), 1e-12), jnp.asarray(rank, float), TAILS, jnp.inf
+    *_, axes, variances = _shaped(offsets.T, jnp.zeros((1, rank)), own, *limits)
     return axes[0], variances[0]
 
 
-def _centred(space: Space, evidence: _Evidence, live: Array) -> tuple[Array, Array]:
-    """The centres, and the rows' squared distances. A tight cell far from the pivot is redone about one of its rows."""
-    rows, shares = space.rows, evidence.own / evidence.counts
-    offsets = dot(shares, rows.offsets)
+def _centred(rows: Anchored, evidence: _Evidence, summed_lengths: Array, dim: Array) -> tuple[Array, Array, Array]:
+    """The centres, their own rows' mean squared distances, and all rows' squared distances.
+
+    A tight cell far from the pivot would drown in rounding, and is redone about one of its rows.
+    """
+    own, count = evidence.own, evidence.counts[:, 0]
+    offsets = dot(own, rows.offsets) / evidence.counts
     lengths = squared_norm(offsets)
-    squares = jnp.maximum(lengths[:, None] + rows.lengths - 2 * dot(offsets, rows.offsets.T), 0)
-    blurred = live & (evidence.mean(squares)[:, 0] < 32 * space.dim * jnp.finfo(shares.dtype).eps * lengths)
+    mean_square = summed_lengths / count - lengths
+    blurred = mean_square < 32 * jnp.maximum(dim, 16) * jnp.finfo(own.dtype).eps * lengths
 
-    def redo(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        centres, squares, left = state
-        cell = jnp.argmax(left)
-        pivot = rows.points[jnp.argmax(shares[cell])]
-        centre = pivot + dot(shares[cell], rows.points - pivot)
-        squares = squares.at[cell].set(squared_norm(rows.points - centre))
-        return centres.at[cell].set(centre), squares, left.at[cell].set(False)
+    def redo(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        cell = jnp.argmax(state[3]).astype(jnp.uint32)
+        shares = own[cell] / count[cell]
+        pivot = rows.points[jnp.argmax(shares)]
+        centre = pivot + dot(shares, rows.points - pivot)
+        squares = squared_norm(rows.points - centre)
+        exact = centre, dot(shares, squares), squares, jnp.asarray(False)
+        return tuple(paste(table, new[None], cell) for table, new in zip(state, exact, strict=True))
 
-    return jax.lax.while_loop(lambda state: state[2].any(), redo, (rows.pivot + offsets, squares, blurred))[:2]
+    start = rows.pivot + offsets, mean_square, dot(-2 * offsets, rows.offsets.T), blurred
+    centres, mean_square, products, _ = jax.lax.while_loop(lambda state: state[3].any(), redo, start)
+    squares = jnp.maximum(products + jnp.where(blurred[:, None], 0, lengths[:, None] + rows.lengths), 0)
+    return centres, jnp.where(mean_square < jnp.inf, mean_square, 1)[:, None], squares
 
 
-def _round(squares: Array, residual: Array, evidence: _Evidence, dim: Array, tails: float) -> tuple[Array, Array]:
+def _round(squares: Array, residual: Array, evidence: _Evidence, dim: Array, tails: ArrayLike) -> tuple[Array, Array]:
     """A sphere's log densities and squared Mahalanobis distances."""
     _, count, left_out, rest = evidence
     scatter, growth = residual * (count - 1), count / rest
@@ -127,16 +140,24 @@ def _round(squares: Array, residual: Array, evidence: _Evidence, dim: Array, tai
 
 
 def _shaped(
-    offsets: Float[Array, "cells rank rows"],
+    along: Float[Array, "rows rank"],
+    middles: Float[Array, "cells rank"],
     evidence: _Evidence,
     floor: Array,
     dim: Array,
-    tails: float,
+    tails: ArrayLike,
     widest: ArrayLike,
-) -> tuple[Array, Array, Array, Array]:
-    """Log densities, squared Mahalanobis distances, axes and variances, at the strength that predicts best."""
+) -> tuple[Array, ...]:
+    """Log densities, squared Mahalanobis and plain distances, axes and variances, at the best strength."""
     own, count, left_out, rest = evidence
-    values, axes = jnp.linalg.eigh(dot(offsets * own[:, None], offsets.mT))
+    # All cells share each product, so one factor stays uncentred. A column of ones then gives the correction.
+    (cells, rank), lifted = middles.shape, jnp.pad(along, ((0, 0), (0, 1)), constant_values=1)
+    sums = dot((own[:, None] * (along.T - middles[..., None])).reshape(cells * rank, -1), lifted).reshape(
+        cells, rank, -1
+    )
+    values, axes = jnp.linalg.eigh(sums[..., :-1] - sums[..., -1:] * middles[:, None])
+    turns = jnp.concatenate([axes.mT, -dot(axes.mT, middles[..., None])], axis=2)
+    coordinates = dot(turns.reshape(cells * rank, -1), lifted.T).reshape(cells, rank, -1)
     values, dim = jnp.maximum(values, 0), jnp.maximum(dim, 1)
     size = (values.sum(1, keepdims=True) / (count - 1) + floor) / dim
     strengths = dim * jnp.array(STRENGTHS)[:, None, None]
@@ -144,7 +165,9 @@ def _shaped(
     shrunk = jnp.maximum(shrunk, floor / dim)
     # Axes that the basis lacks have the least variance, and are no part of the volume.
     volume = jnp.log(shrunk).sum(2, keepdims=True) - (values.shape[1] - dim) * jnp.log(shrunk[..., :1])
-    squares = jnp.minimum(dot(1 / shrunk.swapaxes(0, 1), dot(axes.mT, offsets) ** 2).swapaxes(0, 1), 1e30)
+    metrics = jnp.concatenate([1 / shrunk, jnp.ones((1, cells, rank))]).swapaxes(0, 1)
+    squares = jnp.minimum(dot(metrics, coordinates**2).swapaxes(0, 1), 1e30)
+    squares, plain = squares[:-1], squares[-1]
 
     # Sherman and Morrison: leaving a row out shrinks the scatter by the factor `kept` in its direction alone.
     total, growth = count - 1 + strengths, count / rest
@@ -154,11 +177,11 @@ def _shaped(
     freedom = jnp.minimum(tails * jnp.maximum(dim, 2), count + strengths)
     scores = _student(distances, volume + jnp.log(kept) + dim * jnp.log(scale), dim, freedom)
     best = jnp.argmax(evidence.mean(scores)[..., 0], axis=0), jnp.arange(len(own))
-    return scores[best], distances[best], axes, shrunk[best]
+    return scores[best], distances[best], plain, axes, shrunk[best]
 
 
 def _student(distances: Array, log_volume: Array, dim: Array, freedom: Array) -> Array:
     # Stirling's series for the ratio of gammas, in a form that does not cancel when the freedom is large.
     height = (freedom + dim - 1) / 2 * jnp.log1p(dim / freedom) - dim / 2 * math.log(2 * math.pi * math.e)
     height -= dim / (6 * freedom * (freedom + dim))
-    return height - log_volume / 2 - (freedom + dim) / 2 * jnp.log1p(distances / freedom)
+    return height - log_volume / 2 - (freedom + dim) / 2 * jnp.log(1 + distances / freedom)

@@ -2,14 +2,14 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from jaxld._core.linalg import divide, dot, normalise, squared_norm
+from jaxld._core.blocks import sum_by_label
+from jaxld._core.linalg import divide, squared_norm
 from jaxld._core.stage import stage
 from jaxld.fit.background import fitted_to
-from jaxld.fit.batch import Batch
+from jaxld.fit.batch import Batch, cosines_within
 from jaxld.fit.cells import HEAVY, SLACK
 from jaxld.fit.em import Fit
 from jaxld.fit.space import Space
@@ -20,16 +20,16 @@ ABOUT = 0.1  # nats for each row; a Gaussian beats the best uniform by 0.18 in e
 SIGNIFICANT = 5  # standard errors, for the worst of many groups
 
 
-@stage()
+@stage(donate=("fit",))
 def check(batch: Batch, space: Space, fit: Fit, owner: Int[Array, " cells"]) -> tuple[Space, Fit, Bool[Array, ""]]:
     """The fit with any plateau given to the background; and whether there are heavy groups, all of them round."""
     slots, cells = fit.slots, fit.cells
-    mass, count = (jax.ops.segment_sum(each, owner, slots) for each in (cells.mass, cells.counts))
-    moves = jax.ops.segment_sum(cells.counts[:, None] * (cells.centres - cells.centres[owner]), owner, slots)
+    mass, count = (sum_by_label(each, owner, slots) for each in (cells.mass, cells.counts))
+    moves = sum_by_label(cells.counts[:, None] * (cells.centres - cells.centres[owner]), owner, slots)
     centres, heavy = cells.centres + divide(moves, count[:, None]), mass >= HEAVY * batch.share
     label = jnp.where(batch.evidence > 0, jnp.append(owner, slots)[fit.label], slots)
     offsets = space.rows.points - centres[label]
-    scatter = jax.ops.segment_sum(batch.evidence * squared_norm(offsets), label, slots)
+    scatter = sum_by_label(batch.evidence * squared_norm(offsets), label, slots)
     squares = divide(scatter, count)
     tightest = jnp.argmin(jnp.where(heavy, squares, jnp.inf))
     # Scattered junk may have come apart into shells about the real groups.
@@ -39,7 +39,12 @@ def check(batch: Batch, space: Space, fit: Fit, owner: Int[Array, " cells"]) -> 
     space, fit, flat = _without_plateau(batch, space, fit, wide[owner], centres, others)
     heavy = jnp.where(flat, others, heavy)
     wanted = heavy & (cells.residual <= batch.dim * (SLACK * batch.widest) ** 2)
-    return space, fit, heavy.any() & (jnp.all(~wanted | _is_round(batch, offsets, label, count)) | (batch.dim == 1))
+    return (
+        space,
+        fit,
+        heavy.any()
+        & (jnp.all(~wanted | _is_round(batch, space.rows.points, centres, label, count)) | (batch.dim == 1)),
+    )
 
 
 def _without_plateau(
@@ -61,14 +66,15 @@ def _without_plateau(
     return dataclasses.replace(space, background=background), fit, flat.any()
 
 
-def _is_round(batch: Batch, offsets: Array, label: Int[Array, " rows"], count: Array) -> Bool[Array, " cells"]:
+def _is_round(
+    batch: Batch, points: Array, centres: Array, label: Int[Array, " rows"], count: Array
+) -> Bool[Array, " cells"]:
     """The spatial sign test: about a round group's centre squared cosines average 1 / dim, and about any other more."""
-    order = jnp.argsort(label)[: len(label) // RUN * RUN].reshape(-1, RUN)
-    label, signs = label[order], normalise(offsets[order])
-    cosines = dot(signs, signs.mT)
+    order, cosines = cosines_within(batch, label, points, centres, RUN, 0)
+    label = label[order]
     copy = cosines > jnp.where(batch.copies > 1, 0.9999, jnp.inf)
     pairs = (label[..., None] == label[:, None]) & ~copy & ~jnp.eye(RUN, dtype=bool)
     cosines += divide(jnp.ones(()), count - 1)[label][..., None]  # the centre is the rows' own mean
     terms = jnp.stack([jnp.sum(batch.dim * cosines**2 - 1, axis=2, where=pairs), pairs.sum(2, dtype=float)], axis=2)
-    excess, number = jax.ops.segment_sum(terms.reshape(-1, 2), label.ravel(), len(count)).T
+    excess, number = sum_by_label(terms.reshape(-1, 2), label.ravel(), len(count)).T
     return excess <= 2 * SIGNIFICANT * batch.copies * jnp.sqrt(number)  # each pair is there twice, with variance 2

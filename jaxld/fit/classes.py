@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int
 
+from jaxld._core.blocks import sum_by_label
 from jaxld._core.linalg import divide, dot, normalise, squared_norm
 from jaxld._core.stage import stage
 from jaxld._core.stats import quantile
 from jaxld.fit.batch import Batch
 from jaxld.fit.cells import HEAVY, TAILS
-from jaxld.fit.em import Fit, em_step
-from jaxld.fit.gaussians import Gaussians
+from jaxld.fit.em import Fit, settle
+from jaxld.fit.gaussians import Gaussians, gaussians_of
 from jaxld.fit.space import Space
 
 STEPS = 3  # with more, a measured class drifts from its group towards whatever one cell fits best
@@ -22,7 +23,6 @@ WALK = 3  # steps from the trusted rows; enough to cross a class of several cell
 EVEN = 0.85  # how far the walk's density may fall within one class
 
 
-@stage("count", "spherical", "trusted", "dim")
 def fit_classes(
     batch: Batch,
     space: Space,
@@ -31,34 +31,48 @@ def fit_classes(
     parent: Int[Array, " cells"],
     count: int | None,
     spherical: bool,
-    trusted: bool,
     dim: int,
 ) -> Gaussians:
     """The groups that `owner` names, heaviest first. `dim` is the number of the caller's columns."""
-    slots, tails = fit.slots, GAUSSIAN if (count and not spherical) or not len(space.basis) else TAILS
-    order = jax.lax.top_k(jax.ops.segment_sum(fit.cells.mass, owner, slots), slots)[1]
+    tails = GAUSSIAN if (count and not spherical) or not len(space.basis) else TAILS
+    label, parent, missing = _label_rows(batch, space, fit, owner, parent, count)
+    if spherical:
+        space = _round_space(batch, space, False)
+    held = label if count else None
+    if count and len(space.basis):  # halves start as spheres, as all cells do: with shapes they would stay slabs
+        spheres, fit = _restarted(batch, _round_space(batch, space, True), fit, label, held)
+        fit, label = settle(batch, spheres, fit, missing, tails, False), None
+    fit = settle(batch, *_restarted(batch, space, fit, label, held), STEPS_WITH_COUNT if count else STEPS, tails, False)
+    return gaussians_of(batch, space, fit, parent, dim)
+
+
+@stage("keep_units")
+def _round_space(batch: Batch, space: Space, keep_units: bool) -> Space:
+    return Space.round(batch, space.units if keep_units else jnp.ones_like(space.units))
+
+
+@stage(donate=("fit",))
+def _restarted(batch: Batch, space: Space, fit: Fit, label: Array | None, held: Array | None) -> tuple[Space, Fit]:
+    """Ready for EM from `label`, or else from the fit's own responsibilities. Rows that are `held` are never junk."""
+    if held is not None:  # a cell that must cover several groups fits them poorly, but that does not make them junk
+        space = dataclasses.replace(space, background=space.background - jnp.where(held < fit.slots, 1e3, 0))
+    return space, fit.in_space(space) if label is None else fit.relabelled(batch, space, label)
+
+
+@stage("count")
+def _label_rows(
+    batch: Batch, space: Space, fit: Fit, owner: Array, parent: Array, count: int | None
+) -> tuple[Int[Array, " rows"], Int[Array, " cells"], ArrayLike]:
+    """Each row's class and each class's parent; and the steps that halves of classes need, if there are any."""
+    slots, trusted = fit.slots, len(batch.x) > len(batch.index)
+    order = jax.lax.top_k(sum_by_label(fit.cells.mass, owner, slots), slots)[1]
     place = jnp.zeros(slots, int).at[order].set(jnp.arange(slots))
     label, parent = jnp.append(place[owner], slots)[fit.label], place[parent[order]]
     if trusted:
         label = jnp.where(_steered(batch, space, fit, label), 0, jnp.minimum(label + 1, slots))
         parent = jnp.append(0, parent[:-1] + 1)
-    missing = 0
-    if count:
-        label, missing = _split_up_to(count, batch, space, label, slots)
-
-    def run(space: Space, fit: Fit, steps: ArrayLike) -> Fit:
-        if count:  # a cell that must cover several groups fits them poorly, but that does not make them junk
-            space = dataclasses.replace(space, background=space.background - jnp.where(label < slots, 1e3, 0))
-        return jax.lax.fori_loop(
-            0, steps, lambda _, fit: em_step(batch, space, fit, tails=tails, selective=False), fit.in_space(space)
-        )
-
-    fit = Fit.of(space, batch, label, slots)._replace(background=fit.background)
-    if spherical:
-        space = Space.round(batch, jnp.ones_like(space.units))
-    elif count and len(space.basis):  # halves start as spheres, as all cells do: with shapes they would stay slabs
-        fit = run(Space.round(batch, space.units), fit, jnp.where(missing > 0, STEPS_WITH_COUNT, 0))
-    return Gaussians.of(batch, space, run(space, fit, STEPS_WITH_COUNT if count else STEPS), parent, dim)
+    label, missing = _split_up_to(count, batch, space, label, slots) if count else (label, 0)
+    return label, parent, jnp.where(missing > 0, STEPS_WITH_COUNT, 0)
 
 
 def _steered(batch: Batch, space: Space, fit: Fit, label: Int[Array, " rows"]) -> Bool[Array, " rows"]:
@@ -75,13 +89,13 @@ def _steered(batch: Batch, space: Space, fit: Fit, label: Int[Array, " rows"]) -
     # The densest rows of nearly the least weight are surely the group's, and a group's own are about equally dense.
     edge = quantile(density, batch.weight, batch.weight.sum() - HEAVY * batch.share)
     reached = (density >= EVEN * edge) & (label < fit.slots)
-    mostly = jax.ops.segment_sum(jnp.where(reached, 1, -1) * batch.weight, label, fit.slots + 1) > 0
+    mostly = sum_by_label(jnp.where(reached, 1, -1) * batch.weight, label, fit.slots + 1) > 0
     return reached | mostly[label] | trusted
 
 
 def _split_up_to(count: int, batch: Batch, space: Space, label: Int[Array, " rows"], slots: int) -> tuple[Array, Array]:
     """Halve the most scattered heavy group along its longest axis, until there are `count`. Say how often."""
-    mass = jax.ops.segment_sum(batch.weight, label, slots)
+    mass = sum_by_label(batch.weight, label, slots)
     heavy = jnp.sum(mass >= jnp.minimum(HEAVY * batch.share, mass[0]))
     label = jnp.where(label < heavy, label, jnp.minimum(label + jnp.maximum(count - heavy, 0), slots))
 

@@ -6,17 +6,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxld._core.blocks import cut, paste
+from jaxld._core.blocks import cut, paste, sum_by_label
 from jaxld._core.linalg import divide, dot, peak
+from jaxld._core.stage import stage
 from jaxld.fit.batch import Batch
-from jaxld.fit.cells import TAILS, Cells, fit_cells
+from jaxld.fit.cells import Cells, fit_cells
 from jaxld.fit.space import Space
 
 BLOCK = 16  # cells at a time
 FINE = 0.25  # of the least weight; a lighter cell is finer than the task needs, and must earn its place
-JUNK_ODDS = (
-    3  # in the end the background keeps a row only where it is so much likelier, or it would eat small classes' tails
-)
+JUNK_ODDS = 3  # in the end the background keeps a row only where so much likelier, or it would eat classes' tails
+STILL = 0.01  # rows; while cells are still being born, one whose rows have changed by less is not refitted
+SETTLED = 0.1  # nats, over all rows: a step that gains less moves no centre by half its standard error
 REDUNDANT = 0.3  # nats for each of its rows; a cell with an identical twin still seems to be worth 2 ln 2 - 1
 BACKGROUND_COST = 30  # nats, spread over all rows; on a few dozen, a box predicts as well as their own Gaussian
 TIGHTER = 0.15  # nats for each dimension and row that the lightest cell pays: it must be 16% tighter than its rivals
@@ -30,14 +31,22 @@ class Fit(NamedTuple):
     label: Int[Array, " rows"]  # the best cell, or one past the last for the background
 
     @classmethod
-    def of(cls, space: Space, batch: Batch, label: Int[Array, " rows"], slots: int) -> "Fit":
-        """From hard labels. The cells have only their counts until the first step."""
-        members = label == jnp.arange(slots)[:, None]
-        cells = Cells.free(slots, space)._replace(counts=dot(members.astype(float), batch.evidence))
-        junk = jnp.where(label < slots, 0, jax.nn.softmax(space.background, axis=0))
+    def empty(cls, space: Space, background: Float[Array, "2"], slots: int) -> "Fit":
+        """With every row in the background."""
+        total = jnp.logaddexp(*space.background + jnp.log(background)[:, None])
         return cls(
-            cells, jnp.where(members, 0.0, -jnp.inf), dot(junk, batch.evidence) + 1, jnp.zeros(len(label)), label
+            Cells.free(slots, space),
+            jnp.zeros((slots, len(total))),
+            background,
+            total,
+            jnp.full(len(total), slots, int),
         )
+
+    def relabelled(self, batch: Batch, space: Space, label: Int[Array, " rows"]) -> "Fit":
+        """From hard labels. The cells have only their counts until the next step."""
+        cells = Cells.free(self.slots, space)._replace(counts=sum_by_label(batch.evidence, label, self.slots))
+        scores = jnp.where(label == jnp.arange(self.slots)[:, None], 0.0, -jnp.inf)
+        return Fit(cells, scores, self.background, jnp.zeros(len(label)), label)
 
     @property
     def slots(self) -> int:
@@ -79,21 +88,42 @@ def handicap(batch: Batch, space: Space, mass: Array) -> Array:
     return (0.5 + TIGHTER * space.dim) * jnp.maximum(1 - mass / (FINE * batch.share), 0)
 
 
-def em_step(batch: Batch, space: Space, fit: Fit, *, tails: float = TAILS, selective: bool = True) -> Fit:
-    """Refit every cell to its responsibilities, and score the rows anew. If `selective`, light cells are handicapped;
-    if not, the background is.
+@stage(donate=("fit",))
+def settle(batch: Batch, space: Space, fit: Fit, steps: ArrayLike, tails: ArrayLike, selective: ArrayLike) -> Fit:
+    """Up to `steps` of EM. If `selective`, light cells are handicapped, and one may be freed before any step but the
+    first and the last. If not, the background is handicapped.
     """
+
+    def step(state: tuple[Fit, Array]) -> tuple[Fit, Array]:
+        fit, i = state
+        freed = jax.lax.cond(selective & (i > 0) & (i < steps - 1), _redundant, lambda *_: fit.slots, batch, space, fit)
+        new = _em_step(batch, space, fit.without(jnp.arange(fit.slots) == freed), tails, selective)
+        return new, jnp.where(jnp.abs(dot(batch.evidence, new.total - fit.total)) < SETTLED, steps, i + 1)
+
+    return jax.lax.while_loop(lambda state: state[1] < steps, step, (fit, jnp.zeros((), int)))[0]
+
+
+def _em_step(batch: Batch, space: Space, fit: Fit, tails: ArrayLike, selective: ArrayLike) -> Fit:
+    """Refit every cell to its responsibilities, and score the rows anew."""
 
     def refit(block: Array, state: tuple) -> tuple:
         tables, best, sums, label = state
         start = block * BLOCK
-        owned = fit._replace(cells=tables[0], scores=tables[1]).responsibilities(block=block)
-        cells, scores = fit_cells(batch, space, owned, tails)
-        if selective:
-            scores -= handicap(batch, space, cells.mass)[:, None]
+        owned, old = fit._replace(cells=tables[0], scores=tables[1]).responsibilities(block=block), tables
+
+        def refitted() -> tuple[Cells, Array]:
+            cells, scores = fit_cells(batch, space, owned, tails)
+            return cells, scores - selective * handicap(batch, space, cells.mass)[:, None]
+
+        def as_before() -> tuple[Cells, Array]:
+            cells, scores = jax.tree.map(lambda table: cut(table, start, BLOCK), old)
+            return cells, jnp.where(cells.counts[:, None] > 0, scores, -jnp.inf)
+
+        moved = jnp.abs(dot(owned, batch.weight) - cut(tables[0].mass, start, BLOCK)).max() * batch.evidence.sum()
+        cells, scores = jax.lax.cond(selective & (moved < STILL), as_before, refitted)
         top, place = peak(scores)
         higher = jnp.maximum(best, top)
-        sums = sums * jnp.exp(best - higher) + jnp.exp(scores - higher).sum(0)
+        sums = sums * jnp.exp(best - higher) + dot(jnp.ones(BLOCK), jnp.exp(scores - higher))
         tables = jax.tree.map(lambda table, part: paste(table, part, start), tables, (cells, scores))
         return tables, higher, sums, jnp.where(top > best, start + place, label)
 
@@ -104,20 +134,20 @@ def em_step(batch: Batch, space: Space, fit: Fit, *, tails: float = TAILS, selec
     # A tenth of a row keeps the background ready for junk that a cell lets go.
     background = jnp.maximum(dot(jnp.exp(fit.junk_scores(space) - total), batch.evidence), 0.1)
     background *= jnp.exp(-jnp.minimum(BACKGROUND_COST / batch.evidence.sum(), 1))
-    return Fit(cells, scores, background if selective else background / JUNK_ODDS, total, label)
+    return Fit(cells, scores, background / jnp.where(selective, 1, JUNK_ODDS), total, label)
 
 
-def without_redundant(batch: Batch, space: Space, fit: Fit) -> Fit:
-    """Free the one cell that the rest do best without. EM is slow to drain a twin, or a cell amid close groups."""
+def _redundant(batch: Batch, space: Space, fit: Fit) -> Int[Array, ""]:
+    """The cell that the rest do better without, if any. EM is slow to drain a twin, or a cell amid close groups."""
     counts, explained = fit.cells.counts, -jnp.expm1(jnp.minimum(jnp.logaddexp(*fit.junk_scores(space)) - fit.total, 0))
     rivals = jnp.stack([jnp.ones_like(explained), explained])  # with the background, and the other cells alone
 
     def lose(block: Array, losses: Array) -> Array:
-        owned = jnp.minimum(divide(fit.responsibilities(block=block)[:, None], rivals), 1 - 1e-6)
-        return paste(losses, jnp.sum(-jnp.log1p(-owned) * rivals * batch.evidence, axis=2), block * BLOCK)
+        left = jnp.maximum(1 - divide(fit.responsibilities(block=block), rivals[:, None]), 1e-6)
+        return paste(losses, dot(-jnp.log(left), (rivals * batch.evidence)[..., None])[..., 0].T, block * BLOCK)
 
     losses, rows = jax.lax.fori_loop(0, fit.blocks, lose, jnp.zeros((fit.slots, 2))), dot(rivals, batch.evidence)
     losses += rows * jnp.log1p(-jnp.minimum(divide(counts[:, None], rows), 0.5))  # the rest inherit its weight
     losses = jnp.where(counts > 0, jnp.minimum(losses[:, 0], losses[:, 1] - REDUNDANT * counts), jnp.inf)
     freed = (losses.min() < cost_of_cell(space)) & (jnp.sum(counts > 0) > 1)
-    return fit.without(freed & (jnp.arange(fit.slots) == jnp.argmin(losses)))
+    return jnp.where(freed, jnp.argmin(losses), fit.slots)

@@ -3,12 +3,13 @@
 import math
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxld._core.blocks import sum_by_label
 from jaxld._core.linalg import divide, root
 from jaxld._core.shapes import Shapes, gate
+from jaxld._core.stage import stage
 from jaxld.fit.batch import Batch
 from jaxld.fit.cells import TAILS
 from jaxld.fit.em import Fit
@@ -29,28 +30,29 @@ class Gaussians(NamedTuple):
     shapes: Shapes
     label: Int[Array, " batch"]  # past the last slot for junk
 
-    @classmethod
-    def of(cls, batch: Batch, space: Space, fit: Fit, parent: Int[Array, " slots"], dim: int) -> "Gaussians":
-        """`dim` is the number of the caller's columns."""
-        cells, has_residual = fit.cells, space.residual_dim > 0
-        across = jnp.maximum(batch.dim + dim - len(space.units) - space.rank, 1)  # the residual's true dimension
-        counted = jnp.where(space.rank > 0, space.residual_dim, across)  # a sphere's residual is all there is
-        axes = cells.axes.mT * jnp.sqrt(cells.variances)[..., None]
-        shapes, sigmas = Shapes(
-            units=jnp.where(batch.varies | ~batch.varies.any(), space.units, CONSTANT),
-            basis=space.basis,
-            axes=jnp.where(cells.counts[:, None, None] > 0, axes, jnp.eye(len(space.basis))),
-            residuals=jnp.where(has_residual, cells.residual / across, 10 * FLAT * cells.variances.max(1, initial=0)),
-            residual_dim=counted,
-            residual_weight=jnp.where(has_residual, counted / across, 1),
-        ).normalised(dim)
-        thresholds = root(_reach(batch, space, fit) * (space.rank + counted) / space.dim) * sigmas
-        return cls(
-            cells.centres * space.units + batch.constant, cells.mass, sigmas, thresholds, parent, shapes, fit.label
-        )
-
     def first(self, count: int) -> "Gaussians":
         return self._make([*(table[:count] for table in self[:5]), self.shapes.take(slice(count)), self.label])
+
+
+@stage("dim")
+def gaussians_of(batch: Batch, space: Space, fit: Fit, parent: Int[Array, " slots"], dim: int) -> Gaussians:
+    """`dim` is the number of the caller's columns."""
+    cells, has_residual = fit.cells, space.residual_dim > 0
+    across = jnp.maximum(batch.dim + dim - len(space.units) - space.rank, 1)  # the residual's true dimension
+    counted = jnp.where(space.rank > 0, space.residual_dim, across)  # a sphere's residual is all there is
+    axes = cells.axes.mT * jnp.sqrt(cells.variances)[..., None]
+    shapes, sigmas = Shapes(
+        units=jnp.where(batch.varies | ~batch.varies.any(), space.units, CONSTANT),
+        basis=space.basis,
+        axes=jnp.where(cells.counts[:, None, None] > 0, axes, jnp.eye(len(space.basis))),
+        residuals=jnp.where(has_residual, cells.residual / across, 10 * FLAT * cells.variances.max(1, initial=0)),
+        residual_dim=counted,
+        residual_weight=jnp.where(has_residual, counted / across, 1),
+    ).normalised(dim)
+    thresholds = root(_reach(batch, space, fit) * (space.rank + counted) / space.dim) * sigmas
+    return Gaussians(
+        cells.centres * space.units + batch.constant, cells.mass, sigmas, thresholds, parent, shapes, fit.label
+    )
 
 
 def _reach(batch: Batch, space: Space, fit: Fit) -> Float[Array, " slots"]:
@@ -58,8 +60,8 @@ def _reach(batch: Batch, space: Space, fit: Fit) -> Float[Array, " slots"]:
     cells, lacking = fit.cells, len(space.basis) - space.rank
     volume = jnp.log(cells.variances).sum(1) - lacking * jnp.log(cells.variances.min(1, initial=1e30))
     volume += space.residual_dim * jnp.log(cells.residual / jnp.maximum(space.residual_dim, 1))
-    junk = jax.ops.segment_sum(batch.evidence * jnp.logaddexp(*fit.junk_scores(space)), fit.label, fit.slots)
-    junk = divide(junk, jax.ops.segment_sum(batch.evidence, fit.label, fit.slots))
+    junk = sum_by_label(batch.evidence * jnp.logaddexp(*fit.junk_scores(space)), fit.label, fit.slots)
+    junk = divide(junk, sum_by_label(batch.evidence, fit.label, fit.slots))
     lead = jnp.log(cells.counts) - (volume + space.dim * math.log(2 * math.pi)) / 2 - junk
     freedom = jnp.minimum(TAILS * jnp.maximum(space.dim, 2), space.dim * cells.counts)
     crossing = freedom * jnp.expm1(2 * lead / (freedom + space.dim))

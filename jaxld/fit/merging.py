@@ -1,14 +1,14 @@
 """From cells to groups: join them in order of average overlap, unless a valley in the density parts them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxld._core.blocks import paste
+from jaxld._core.blocks import paste, sum_by_label
 from jaxld._core.linalg import dot, peak, squared_norm
-from jaxld._core.stage import stage
+from jaxld._core.stage import either, stage
 from jaxld.fit.batch import Batch
 from jaxld.fit.cells import HEAVY, SLACK
 from jaxld.fit.em import BLOCK, Fit
@@ -36,16 +36,45 @@ class _State(NamedTuple):
     busy: Bool[Array, ""]
 
 
+class Overlap(NamedTuple):
+    """The evidence that each cell has in each other's rows, at the space's temperature and as it is."""
+
+    table: Float[Array, "cells cells 2"]
+    touching: Bool[Array, ""]  # whether any cell has enough to be joined
+
+
 @stage()
-def join(batch: Batch, space: Space, fit: Fit, rule: Rule, owner: Int[Array, " cells"]) -> Int[Array, " cells"]:
+def overlap_of(batch: Batch, space: Space, fit: Fit) -> Overlap:
+    def measure(block: Array, table: Array) -> Array:
+        odds = jnp.concatenate([fit.responsibilities(each, block) for each in (space.temperature, 1)])
+        sums = sum_by_label((odds * batch.evidence).T, fit.label, fit.slots)
+        return paste(table, sums.reshape(fit.slots, 2, BLOCK).transpose(2, 0, 1), block * BLOCK)
+
+    table, counts = jax.lax.fori_loop(0, fit.blocks, measure, jnp.zeros((fit.slots, fit.slots, 2))), fit.cells.counts
+    shared, fewer = table[..., 0] + table[..., 0].T, jnp.minimum(counts[:, None], counts)
+    touching = jnp.any((shared >= 2 * TOUCHING * fewer) & (fewer > 0) & ~jnp.eye(fit.slots, dtype=bool))
+    return Overlap(table, touching)
+
+
+def join(batch: Batch, space: Space, fit: Fit, overlap: Overlap, rule: Rule, owner: Any) -> Int[Array, " cells"]:
     """Each cell's group, which is named after one of its cells. `owner` gives the groups to start from."""
+    return either(
+        bool(rule.required) or overlap.touching,
+        lambda: _join(batch, space, fit, overlap.table, rule, owner),
+        lambda: owner,
+    )
+
+
+@stage()
+def _join(batch: Batch, space: Space, fit: Fit, overlap: Array, rule: Rule, owner: Array) -> Int[Array, " cells"]:
     slots, slot = fit.slots, jnp.arange(fit.slots)
+    claims = fit.responsibilities(space.temperature) if len(space.basis) else None  # spheres' boundaries are plain
 
     def pooled(owner: Array, table: Array) -> Array:
-        return jax.ops.segment_sum(jax.ops.segment_sum(table, owner, slots).swapaxes(0, 1), owner, slots)
+        return sum_by_label(sum_by_label(table, owner, slots).swapaxes(0, 1), owner, slots)
 
     def one_pass(state: _State) -> _State:
-        mass, count = (jax.ops.segment_sum(each, state.owner, slots) for each in (fit.cells.mass, fit.cells.counts))
+        mass, count = (sum_by_label(each, state.owner, slots) for each in (fit.cells.mass, fit.cells.counts))
         lighter, spare = jnp.minimum(mass[:, None], mass), jnp.sum(mass >= HEAVY * batch.share) - rule.required
         tested, retired = lighter >= rule.least, state.parted.sum(1) >= REFUSALS
         overlap, fewer = state.overlap[..., 0], jnp.minimum(count[:, None], count)
@@ -59,24 +88,25 @@ def join(batch: Batch, space: Space, fit: Fit, rule: Rule, owner: Int[Array, " c
         affinity, first = jax.lax.top_k(jnp.where((partner[partner] == slot) & (slot < partner), affinity, 0), PAIRS)
         second, label = partner[first], jnp.append(state.owner, slots)[fit.label]
         forced, tested = forced[first, second], (tested & ~mingled)[first, second]
-        valley, separation, spread = compare(batch, space, label == jnp.stack([first, second])[..., None])
-        apart = ~forced & (tested & (valley | (separation > rule.separation)) | (spread > SLACK * batch.widest))
+
+        def are_apart() -> Array:
+            pairs = jnp.stack([first, second])[..., None]
+            odds = None if claims is None else dot((state.owner == pairs).astype(float), claims)
+            valley, separation, spread = compare(batch, space, label == pairs, odds)
+            return ~forced & (tested & (valley | (separation > rule.separation)) | (spread > SLACK * batch.widest))
+
+        apart = jax.lax.cond(affinity[0] > 0, are_apart, lambda: forced)
         joined = (affinity > 0) & ~apart & (~forced | (jnp.arange(PAIRS) == 0))
         went = slot.at[jnp.where(joined, second, slots)].set(first, mode="drop")
         parted = state.parted.at[first, second].max((affinity > 0) & apart)
         parted = pooled(went, (parted | parted.T).astype(float)) > 0
         return _State(went[state.owner], pooled(went, state.overlap), parted, affinity[0] > 0)
 
-    def measure(block: Array, overlap: Array) -> Array:
-        odds = jnp.stack([fit.responsibilities(each, block).T for each in (space.temperature, 1)], axis=2)
-        sums = jax.ops.segment_sum(odds * batch.evidence[:, None, None], fit.label, slots)
-        return paste(overlap, sums.swapaxes(0, 1), block * BLOCK)
-
     # Where the overlap underflows, the distance still says which pair a required count should join.
     centres, counts = fit.cells.centres - space.rows.pivot, fit.cells.counts
     lengths = squared_norm(centres)
     squares = jnp.maximum(lengths[:, None] + lengths - 2 * dot(centres, centres.T), 0)
     faint = 1e-20 * counts[:, None] * counts / (1 + squares / (1e-6 * dot(counts, lengths) / counts.sum() + 1e-24))
-    overlap = pooled(owner, jax.lax.fori_loop(0, fit.blocks, measure, jnp.zeros((slots, slots, 2))) + faint[..., None])
+    overlap = pooled(owner, overlap + faint[..., None])
     start = _State(owner, (overlap + overlap.swapaxes(0, 1)) / 2, jnp.zeros((slots, slots), bool), jnp.asarray(True))
     return jax.lax.while_loop(lambda state: state.busy, one_pass, start).owner

@@ -9,23 +9,30 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
+from jaxld._core.blocks import sum_by_label
+from jaxld._core.linalg import dot
 from jaxld._core.result import is_traced
 from jaxld._core.rows import Rows
 from jaxld._core.sample import Sample
-from jaxld._core.stage import bucket, stage
+from jaxld._core.stage import bucket, either, stage
 from jaxld.fit.averages import Averages, average
 from jaxld.fit.batch import Batch, batch_size, dequantise, take_batch
+from jaxld.fit.births import directions
 from jaxld.fit.cells import HEAVY
 from jaxld.fit.checks import check
 from jaxld.fit.classes import fit_classes
 from jaxld.fit.em import BLOCK, Fit
 from jaxld.fit.gaussians import Gaussians
 from jaxld.fit.growth import grow, take_shapes
-from jaxld.fit.merging import Rule, join
+from jaxld.fit.merging import Overlap, Rule, join, overlap_of
 from jaxld.fit.space import RANK, Space
 
 SLOTS_PER_GROUP = 5  # of the least weight: clumps of junk a quarter as heavy each get a cell
 FEWEST_SLOTS = 256  # free slots cost next to nothing
+FEWEST_CLASSES = 32  # places for them, so that most problems share the later programs
+# Nats for each row and column that learned units must gain, in the columns that are too many for a shape to rescale.
+# Pixels and principal components gain less, and are best left alone; columns in truly different units gain far more.
+UNIT_PRICE = 0.5
 MOST_SLOTS = 4096  # merging compares all pairs
 MOST_SCORES = 2**28  # cells times rows, which is a gigabyte
 # Among shapes, a group under this share of the least weight is taken for part of a class, and joins without a test.
@@ -48,8 +55,8 @@ class _Spheres(NamedTuple):
     space: Space
     fit: Fit
     round: Bool[Array, ""]
+    overlap: Overlap
     owner: Int[Array, " cells"]
-    likelihood: Float[Array, ""]
 
 
 def search(
@@ -78,45 +85,45 @@ def search(
         audit: given rows and their labels among so many groups with shapes, it may number rows to form new ones.
         on_stage: called after each of four stages.
     """
-    keys, size = list(jax.random.split(key, 4)), _batch_rows(rows, sample, share)
-    slots = _slots(share, count, size)
+    size = _batch_rows(rows, sample, share)
+    slots, most_slots = _slots(share, count, size)
     least, separation = (LISTED * share, TOUCHING_CLASSES) if listing else (TESTED * share, math.inf)
-    batch, pilot, tied = take_batch(sample, share, trusted, size, keys[0])
-    batch = _either(tied, lambda: dequantise(batch, pilot, keys[1]), lambda: batch)
+    batch, pilot, tied = take_batch(sample, share, trusted, size, key)
+    batch = either(tied, lambda: dequantise(batch, pilot, key), lambda: batch)
     on_stage()
 
     def spheres(learn_units: ArrayLike) -> _Spheres:
-        fit, space, likelihood = grow(batch, learn_units, slots, jax.random.clone(keys[2]))
-        if not is_traced(likelihood):
-            fit = _packed(fit, _width(fit.cells.counts, max(128, 2 * (count or 0))))
-        owner = join(batch, space, fit, Rule(0.0, separation, 0), _singletons(fit))
-        return _Spheres(*check(batch, space, fit, owner), owner, likelihood)
+        space, fit = grow(batch, learn_units, slots, most_slots, key)
+        overlap = overlap_of(batch, space, fit)
+        owner = join(batch, space, fit, overlap, Rule(0.0, separation, 0), _singletons(fit))
+        return _Spheres(*check(batch, space, fit, owner), overlap, owner)
 
-    def classes(space: Space, fit: Fit, least: float, owner: Any, audit: Any = None) -> Gaussians:
+    def classes(space: Space, fit: Fit, overlap: Overlap, least: float, owner: Any, audit: Any = None) -> Gaussians:
         rule = Rule(least, separation, count or 0)
-        owner = join(batch, space, fit, rule, owner) if count or least else owner
+        owner = join(batch, space, fit, overlap, rule, owner) if count or least else owner
         if audit and (found := audit(*_labelled(sample, batch, fit, owner), fit.slots)) is not None:
             fit = _with_groups(batch, fit, found)
-        parent = join(batch, space, fit, rule._replace(separation=math.inf), owner) if listing else owner
-        return fit_classes(batch, space, fit, owner, parent, count, spherical, trusted is not None, sample.frame.dim)
+        parent = join(batch, space, fit, overlap, rule._replace(separation=math.inf), owner) if listing else owner
+        return fit_classes(batch, space, fit, owner, parent, count, spherical, sample.frame.dim)
 
     def as_spheres() -> Gaussians:
-        found = classes(best.space, best.fit, 0.0, best.owner)
+        found = classes(best.space, best.fit, best.overlap, 0.0, best.owner)
         if is_traced(best.round) and not spherical:  # both branches need arrays of one shape
             return found._replace(shapes=found.shapes.with_rank(min(RANK, batch.x.shape[1])))
         return found
 
     def with_shapes() -> Gaussians:
-        return classes(*take_shapes(batch, best.space, best.fit, keys[3]), least, _singletons(best.fit), audit)
+        space, fit = take_shapes(batch, best.space, best.fit, key)
+        return classes(space, fit, overlap_of(batch, space, fit), least, _singletons(fit), audit)
 
     has_units = sample.sigma is None and sample.frame.basis is None
-    best = _in_better_units(spheres, is_traced((batch, key))) if has_units else spheres(False)
+    best = _in_better_units(batch, spheres, is_traced((batch, key))) if has_units else spheres(False)
     on_stage()
-    found = _either(best.round, as_spheres, with_shapes)
+    found = either(best.round, as_spheres, with_shapes)
     on_stage()
-    found, averages = average(rows, sample.frame, found, _width(found.mass, 32))
+    found, averages = average(rows, sample.frame, found, _width(found.mass))
     on_stage()
-    return Groups(averages, found, batch.index, batch.weight, _is_crowded(found.mass, share, slots))
+    return Groups(averages, found, batch.index, batch.weight, _is_crowded(found.mass, share, most_slots))
 
 
 def _batch_rows(rows: Rows, sample: Sample, share: float) -> int:
@@ -124,26 +131,48 @@ def _batch_rows(rows: Rows, sample: Sample, share: float) -> int:
     return len(sample.x) if wanted == len(rows.x) else min(wanted, len(sample.x))
 
 
-def _slots(share: float, count: int | None, rows: int) -> int:
-    wanted = min(bucket(max(SLOTS_PER_GROUP / share, FEWEST_SLOTS), 2), MOST_SCORES / rows, MOST_SLOTS)
-    return BLOCK * math.ceil(max(wanted, 2 * (count or 0)) / BLOCK)
+def _slots(share: float, count: int | None, rows: int) -> tuple[int, int]:
+    """To start with, and at the most."""
+    most = min(bucket(max(SLOTS_PER_GROUP / share, FEWEST_SLOTS), 2), MOST_SCORES / rows, MOST_SLOTS)
+    first, most = (BLOCK * math.ceil(max(each, 2 * (count or 0)) / BLOCK) for each in (min(FEWEST_SLOTS, most), most))
+    return first, most
 
 
-def _in_better_units(spheres: Callable[[ArrayLike], _Spheres], traced: bool) -> _Spheres:
-    """Learned units compete with the given ones, unless spheres in those explain the rows already."""
+def _in_better_units(batch: Batch, spheres: Callable[[ArrayLike], _Spheres], traced: bool) -> _Spheres:
+    """Learned units compete with the given ones, unless spheres in those explain the rows, or they cannot win."""
 
     def compete(best: _Spheres, learn_units: ArrayLike) -> _Spheres:
         new = spheres(learn_units)
-        return _either(new.likelihood > best.likelihood, lambda: new, lambda: best)
+        return either(_wins(batch, new.fit.total, best.fit.total, learn_units), lambda: new, lambda: best)
+
+    def doubtful(best: _Spheres) -> Any:
+        return either(best.round, lambda: False, lambda: _could_win(batch, best.space, best.fit))
 
     if not traced:
-        return given if (given := spheres(False)).round else compete(given, True)
+        return compete(given, True) if doubtful(given := spheres(False)) else given
 
     def attempt(state: tuple[_Spheres, Array]) -> tuple[_Spheres, Array]:  # a loop, so that it is compiled once
         return compete(state[0], state[1] > 0), state[1] + 1
 
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(spheres, False))._replace(likelihood=jnp.asarray(-jnp.inf))
-    return jax.lax.while_loop(lambda state: ~state[0].round & (state[1] < 2), attempt, (blank, jnp.zeros((), int)))[0]
+    start = jax.tree.map(jnp.zeros_like, jax.eval_shape(spheres, False)), jnp.zeros((), int)
+    return jax.lax.while_loop(lambda state: (state[1] == 0) | ((state[1] == 1) & doubtful(state[0])), attempt, start)[0]
+
+
+def _price(batch: Batch) -> Array:
+    return UNIT_PRICE * jnp.maximum(batch.dim - RANK, 0)
+
+
+@stage()
+def _wins(batch: Batch, new: Array, old: Array, learned: ArrayLike) -> Bool[Array, ""]:
+    return jnp.logical_not(learned) | (dot(batch.evidence, new - old - _price(batch)) > 0)
+
+
+@stage()
+def _could_win(batch: Batch, space: Space, fit: Fit) -> Bool[Array, ""]:
+    """Whether the best units for the present cells would gain half their price."""
+    variances = dot(batch.evidence, directions(space, fit) ** 2) + 1e-30
+    gain = batch.dim * jnp.log(variances.sum() / batch.dim) - jnp.sum(jnp.log(variances), where=batch.varies)
+    return (gain >= _price(batch)) | (batch.dim <= RANK)
 
 
 @stage()
@@ -151,28 +180,15 @@ def _is_crowded(mass: Array, share: ArrayLike, slots: ArrayLike) -> Bool[Array, 
     return jnp.sum(mass >= HEAVY * share) >= 0.9 * slots
 
 
-def _either(condition: Bool[Array, ""], if_so: Callable[[], Any], if_not: Callable[[], Any]) -> Any:
-    """Outside a trace, the branch that is not taken is never compiled."""
-    return jax.lax.cond(condition, if_so, if_not) if is_traced(condition) else if_so() if condition else if_not()
-
-
-def _width(counts: Float[Array, " slots"], least: int) -> int:
+def _width(mass: Float[Array, " slots"]) -> int:
     """Outside a trace, later stages can leave most of the free slots behind."""
-    if is_traced(counts):
-        return len(counts)
-    return min(len(counts), bucket(max(least, sum(count > 0 for count in counts.tolist()))))
+    if is_traced(mass):
+        return len(mass)
+    return min(len(mass), bucket(max(FEWEST_CLASSES, sum(each > 0 for each in mass.tolist()))))
 
 
 def _singletons(fit: Fit) -> Any:
     return np.arange(fit.slots, dtype=fit.label.dtype)
-
-
-@stage("width")
-def _packed(fit: Fit, width: int) -> Fit:
-    count, order = jax.lax.top_k(fit.cells.counts, width)
-    place = jnp.full(fit.slots + 1, width).at[order].set(jnp.where(count > 0, jnp.arange(width), width))
-    cells, scores = jax.tree.map(lambda table: table[order], (fit.cells, fit.scores))
-    return fit._replace(cells=cells, scores=scores, label=place[fit.label])
 
 
 @stage()
@@ -187,4 +203,4 @@ def _with_groups(batch: Batch, fit: Fit, found: Int[Array, " rows"]) -> Fit:
     """Each new group takes a free slot, while there is one."""
     free = jnp.nonzero(fit.cells.counts == 0, size=fit.slots, fill_value=-1)[0]
     label = jnp.where((found >= 0) & (free[found] >= 0), free[found], fit.label)
-    return fit._replace(label=label, cells=fit.cells._replace(mass=jax.ops.segment_sum(batch.weight, label, fit.slots)))
+    return fit._replace(label=label, cells=fit.cells._replace(mass=sum_by_label(batch.weight, label, fit.slots)))

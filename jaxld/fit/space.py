@@ -24,7 +24,7 @@ class Space(eqx.Module):
     units: Float[Array, " dim"]
     rows: Anchored
     basis: Float[Array, "rank dim"]  # rows are orthonormal or zero
-    along: Float[Array, "rows rank"]
+    along: Float[Array, "rows rank"]  # from the pivot
     residual_dim: Float[Array, ""]
     background: Float[Array, "2 rows"]  # log densities
 
@@ -66,7 +66,9 @@ class Space(eqx.Module):
         shares = jnp.tile(divide(evidence, 2 * evidence.sum()), 2)
         _, variances, basis = principal_axes(directions, shares, jnp.zeros(dim), RANK, key, about_mean=False)
         basis = jnp.where(variances[:, None] > FLAT * variances[0], basis, 0)
-        space = dataclasses.replace(self, basis=basis, along=dot(y, basis.T), residual_dim=jnp.zeros(()))
+        space = dataclasses.replace(
+            self, basis=basis, along=dot(self.rows.offsets, basis.T), residual_dim=jnp.zeros(())
+        )
         if dim <= RANK:
             return space
         # The log of a chi-square has variance 2 / dim. Measured residuals vary as if they had far fewer dimensions.

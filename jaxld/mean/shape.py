@@ -8,7 +8,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from jaxld._core.blocks import map_rows
 from jaxld._core.linalg import HUGE, divide, dot, normalise, root, squared_norm
-from jaxld._core.sample import choose, span_of
+from jaxld._core.noise import choose, noise
+from jaxld._core.sample import span_of
 from jaxld._core.shapes import Shapes
 from jaxld._core.stats import DENSE, average, effective_count, principal_axes, quantile, squares_from
 from jaxld.fit import FLAT, RANK, REACH, shrunk_axes
@@ -35,7 +36,7 @@ def filter_any_shape(
     (count, dim), keys = x.shape, list(jax.random.split(key, 3))
     median, scales, units, widths = measure_columns(x, weight, one, eps, keys[0])
     exact = jnp.clip((x - median[None]) / units[None], -HUGE, HUGE)
-    both = jnp.stack([exact + (widths / units)[None] * _dither(count, dim, keys[1]), exact])
+    both = jnp.stack([exact + (widths / units)[None] * (noise(keys[1], x.shape) - 0.5), exact])
     in_columns, basis = jnp.max(jnp.abs(exact) * (units / scales)[None], axis=1), None
     if span_of(dim, count) < dim:  # the rows' Gram matrix is then all that there is to know
         basis = jnp.linalg.qr(both[0].T)[0]
@@ -63,15 +64,6 @@ def filter_any_shape(
     return keep, dataclasses.replace(
         shapes, units=units, basis=shapes.basis if basis is None else dot(shapes.basis, basis.T)
     )
-
-
-def _dither(count: int, dim: int, key: PRNGKeyArray) -> Float[Array, "rows dim"]:
-    """Uniform within a half of zero, by a hash of the row's number. Each device can form its own rows of it."""
-    stride, start = jax.random.bits(key, (2, 1, dim), jnp.uint32)
-    bits = jnp.arange(count, dtype=jnp.uint32)[:, None] * (stride | 1) + start
-    for factor in (stride[:, ::-1] | 1, start | 1):  # strides alone would lay the rows on a lattice
-        bits = (bits ^ (bits >> 16)) * factor
-    return bits.astype(float) / 2.0**32 - 0.5
 
 
 def _within_reach(

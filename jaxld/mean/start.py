@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from jaxld._core.linalg import divide, dot, root, squared_norm
-from jaxld._core.sample import choose
+from jaxld._core.noise import choose
 from jaxld._core.stats import squares_from
 
 PILOT = 512  # rows; a quarter of them fix a centre to within a tenth of its group's radius
@@ -25,8 +25,7 @@ def first_guess(
     That group is a ball about the densest quarter of the rows, grown until it holds its own tail. If the ball has
     swallowed a wider group beside it, two spheres are fitted to tell them apart.
     """
-    pilot_key, key = jax.random.split(key)
-    pilot = x[choose(weight, PILOT, pilot_key)]
+    pilot = x[choose(weight, PILOT, key, 1)]
     squares = jax.lax.map(lambda probe: squared_norm(pilot - probe), pilot[:PROBES])
     quarter = -jax.lax.top_k(-squares, PILOT // 4)[0][:, -1]
     densest = jnp.argmin(quarter)

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxld._core.linalg import root, squared_norm
-from jaxld._core.sample import Sample, choose
+from jaxld._core.noise import choose
+from jaxld._core.sample import Sample
 from jaxld._core.shapes import gate
 from jaxld._core.stage import stage
 from jaxld._core.stats import average, squares_from, widest_spread
@@ -24,7 +25,6 @@ def guess_from_pairs(sample: Sample, share: ArrayLike, probes: int, key: PRNGKey
 
     Each probe votes for the first octave in which its distances to the other rows peak, past half a component's weight.
     """
-    probe_key, key = jax.random.split(key)
     others = sample.x[choose(sample.weight, 8 * probes, key)]
 
     def vote(probe: Array) -> Array:
@@ -33,7 +33,7 @@ def guess_from_pairs(sample: Sample, share: ArrayLike, probes: int, key: PRNGKey
         pairs = jnp.bincount(octave, length=2 * OCTAVES + 2).astype(float) / len(others)
         return jnp.argmax((jnp.cumsum(pairs)[:-1] >= share / 2) & (pairs[1:] <= RISING * pairs[:-1]) & (pairs[:-1] > 0))
 
-    votes = jax.lax.map(vote, sample.x[choose(sample.weight, probes, probe_key)], batch_size=8)
+    votes = jax.lax.map(vote, sample.x[choose(sample.weight, probes, key, 1)], batch_size=8)
     elected = jnp.bincount(votes, length=2 * OCTAVES + 1).astype(float) >= share / 4 * probes
     octave = jnp.nonzero(elected, size=GUESSES, fill_value=-1)[0].astype(float)
     return jnp.where(octave >= 0, jnp.exp2((octave - OCTAVES) / 2), jnp.inf)
@@ -60,7 +60,7 @@ def cluster(
             squares = squares_from(x, average(x, own))
             variance = jnp.sum(own * squares, where=own > 0) / (own.sum() * dim)
             around = (free > 0) & (squares <= gate(dim) * variance)
-            spread = widest_spread(x, own, jnp.where(own > 0, 0, 1), 1, dim, jax.random.fold_in(key, turn))
+            spread = widest_spread(x, own, jnp.where(own > 0, 0, 1), 1, dim, key)
             is_round = spread.least[0] <= stretch * root(variance)
             is_whole = LEAST_KEPT * jnp.sum(free, where=around) <= own.sum()
             return jnp.where(around & is_round & is_whole, label.max() + 1, label)

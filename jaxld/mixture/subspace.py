@@ -10,8 +10,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxld._core.linalg import Anchored, divide, dot, normalise, root, squared_distances, squared_norm
 from jaxld._core.new_rows import for_each_row, rows_like
+from jaxld._core.noise import choose
 from jaxld._core.rows import Layout
-from jaxld._core.sample import Sample, choose, draw
+from jaxld._core.sample import Sample, draw
 from jaxld._core.stage import stage, with_standard_promotion
 from jaxld._core.stats import moments, principal_axes, quantile
 from jaxld.decode.scales import neighbour_distances

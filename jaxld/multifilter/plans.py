@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxld._core.blocks import cut
 from jaxld.multifilter.subset import Subset
 from jaxld.multifilter.tails import LEVELS
 
@@ -48,11 +49,12 @@ def sound_plans(
 
 def _feasible(below: Float[Array, " edges"], steps: Int[Array, "sides levels"], subset: Subset) -> Bool[Array, " bins"]:
     """The bins around which every interval holds as much weight as inliers centred there would put in it."""
-    index, outside = jnp.arange(BINS)[:, None], subset.tails.mass * jnp.asarray(LEVELS)
-    upper = jnp.min(below[jnp.minimum(index + 1 + steps[0], BINS)] + outside, axis=1)
-    lower = jnp.max(below[jnp.maximum(index - steps[0], 0)] - outside, axis=1)
-    central = below[jnp.minimum(index + 1 + steps[1], BINS)] - below[jnp.maximum(index - steps[1], 0)] + 2 * outside
-    return jnp.minimum(upper - lower, central.min(1)) >= subset.kept * subset.tails.mass
+    padded, outside = jnp.pad(below, BINS, mode="edge"), subset.tails.mass * jnp.asarray(LEVELS)[:, None]
+    shifts = jnp.stack([BINS + 1 + steps, BINS - steps]).ravel()
+    ends, starts = jax.vmap(lambda shift: cut(padded, shift, BINS))(shifts).reshape(2, *steps.shape, BINS)
+    upper, lower = jnp.min(ends[0] + outside, axis=0), jnp.max(starts[0] - outside, axis=0)
+    central = ends[1] - starts[1] + 2 * outside
+    return jnp.minimum(upper - lower, central.min(0)) >= subset.kept * subset.tails.mass
 
 
 def _ranges(feasible: Bool[Array, " bins"]) -> Int[Array, "plans 2 2"]:

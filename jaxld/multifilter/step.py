@@ -93,26 +93,24 @@ def main_subroutine(
     x: Float[Array, "rows dim"], weight: Float[Array, " rows"], node: Node, tails: Tails, key: PRNGKeyArray, degree: int
 ) -> Outcome:
     """Try the multifilters from the cheapest up to `degree`, and certify the node as far as they looked."""
-    dim, keys = x.shape[1], list(jax.random.split(key, 2 * degree))
+    dim, keys = x.shape[1], list(jax.random.split(jax.random.fold_in(key, node.depth), degree))
     subset = Subset.of(x, jnp.where(node.keep, weight, 0), node.sigma, node.kept, tails)
     spectrum = spectral_check(subset, 1, keys[0])
     inherited = (node.radius + root(squared_norm(subset.mean - node.centre)) + rounding(node.centre)) / node.sigma
     radius = jnp.minimum(certificate(subset, spectrum, 1), inherited)
-    directions = jnp.concatenate([spectrum.vectors, _towards_outskirts(subset, spectrum.vectors, keys[1])])
+    directions = jnp.concatenate([spectrum.vectors, _towards_outskirts(subset, spectrum.vectors, key)])
     cut, ranges = linear_multifilter(subset, directions, background=jnp.maximum(spectrum.bounds[1], 1))
     cut = ball_multifilter(subset, radius, degree).otherwise(cut)
 
     for d in range(2, degree + 1):
 
         def look_closer(cut: Cut, radius: Array, d: int = d) -> tuple[Cut, Array]:
-            spectrum = spectral_check(subset, d, keys[2 * d - 2])
+            spectrum = spectral_check(subset, d, keys[d - 1])
             radius = jnp.minimum(radius, certificate(subset, spectrum, d))
 
             def try_polynomial(cut: Cut, vector: Array) -> tuple[Cut, None]:
                 def closer() -> Cut:
-                    return harmonic_multifilter(
-                        subset, to_tensor(vector, dim, d), radius, jax.random.clone(keys[2 * d - 1])
-                    )
+                    return harmonic_multifilter(subset, to_tensor(vector, dim, d), radius, key)
 
                 # The features of a very wide subset overflow; a lower degree has to do for it.
                 usable = (cut.verdict == Verdict.YES) & jnp.isfinite(vector).all()

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxld._core.linalg import divide
-from jaxld._core.sample import choose
+from jaxld._core.noise import choose
 from jaxld._core.stage import with_standard_promotion
 from jaxld._core.stats import average
 from jaxld.multifilter.tails import Tails
