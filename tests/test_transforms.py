@@ -107,15 +107,32 @@ def test_a_leafs_own_mean_is_differentiated_as_an_average_even_without_size():
     np.testing.assert_allclose(x[used].mean(0), mean, atol=1e-4)
 
 
+@pytest.fixture
+def as_on_an_accelerator(monkeypatch):
+    """With that path's block sizes and sums, and none of the programs that were traced for the CPU."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(_stage, "_program", functools.lru_cache(_stage._program.__wrapped__))
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+def test_an_accelerators_path_finds_the_same_groups(as_on_an_accelerator):
+    data = mixture(junk=0.1)
+    result = jaxld.list_decode(data.x, ALPHA, key=KEY)
+    assert gaps(own_means(data.x, data.labels), result).min(1).max() < 0.05 and radius_holds(data.model.means, result)
+
+
 @pytest.mark.parametrize("name", CALLS)
-def test_programs_lower_for_accelerators_with_precision_pinned_and_no_key_reused(name):
-    options = {} if name == "robust_mean" else {"degree": 2}
+def test_programs_lower_for_accelerators_with_precision_and_order_pinned_and_no_key_reused(name, as_on_an_accelerator):
+    options = {} if name == "robust_mean" else {"degree": 3}
     call = jax.jit(lambda x: first_mean(CALLS[name](x, **options)))
     with jax.debug_key_reuse(True):
         exported = jax.export.export(call, platforms=["cuda", "tpu"])(jax.ShapeDtypeStruct((ROWS, 40), jnp.float32))
     text = exported.mlir_module()
     products = [line for line in re.findall(r"stablehlo\.dot_general.*", text) if "xf32>" in line]
     assert products and all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+    assert not re.search(r'stablehlo\.scatter".*\n.*\n.*stablehlo\.add.*f32', text)
     assert "_callback" not in text and "xf64>" not in text
 
 

@@ -84,7 +84,7 @@ def run_worklist(
     problem: Problem, degree: int, capacity: int, lanes: int, unit: float, on_steps: Callable[[int], object]
 ) -> tuple[Forest, Tree]:
     """Walk the trees from Python, and record them with lengths multiplied by `unit`."""
-    walk, steps = _start(problem, capacity, lanes), 0
+    walk, steps = _begin(problem, capacity, lanes), 0
     largest = int(walk.largest)
     while largest:
         size = len(problem.x)
@@ -105,11 +105,11 @@ def run_compiled(problem: Problem, degree: int, capacity: int, lanes: int) -> Fo
     def advance(walk: Walk) -> Walk:
         return _advance(walk, problem, degree, lanes, len(problem.x))
 
-    return jax.lax.while_loop(lambda walk: walk.largest > 0, advance, _start(problem, capacity, lanes)).forest
+    return jax.lax.while_loop(lambda walk: walk.largest > 0, advance, _begin(problem, capacity, lanes)).forest
 
 
 @stage("capacity", "lanes")
-def _start(problem: Problem, capacity: int, lanes: int) -> Walk:
+def _begin(problem: Problem, capacity: int, lanes: int) -> Walk:
     roots, zero = problem.roots, jnp.zeros((), int)
     skipped = roots.sigmas[roots.guess[min(capacity, len(roots.guess) - 1)]]
     skipped_from, height = jnp.where(roots.count > capacity, skipped, jnp.inf), min(lanes * MAX_DEPTH, capacity) + lanes

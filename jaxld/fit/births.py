@@ -58,7 +58,7 @@ def _with_best(batch: Batch, space: Space, fit: Fit, odds: Float[Array, "proposa
     size = owned.sum(1)
     gain = dot(jax.nn.softplus(odds), batch.evidence) - rows * jnp.log1p(size / rows)
     gain -= size * handicap(batch, space, mass)
-    worthwhile = (gain > cost_of_cell(space)) | ((fit.blocks == 0) & (size == size.max()))
+    worthwhile = (gain > cost_of_cell(space)) | (~fit.cells.counts.any() & (size == size.max()))
     gain, each = jnp.where((mass > 0) & worthwhile, gain, -jnp.inf), jnp.arange(PROPOSALS)
     ahead = (gain > gain[:, None]) | ((gain == gain[:, None]) & (each < each[:, None]))
     shared = dot(owned, owned.T)

@@ -1,19 +1,21 @@
 """EM for the cells and the background. Cells sit in fixed slots, and blocks of free slots cost nothing."""
 
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxld._core.blocks import cut, paste, sum_by_label
+from jaxld._core.blocks import cut, on_cpu, paste, sum_by_label
 from jaxld._core.linalg import divide, dot, peak
 from jaxld._core.stage import stage
 from jaxld.fit.batch import Batch
 from jaxld.fit.cells import Cells, fit_cells
 from jaxld.fit.space import Space
 
-BLOCK = 16  # cells at a time
+BLOCK = 16  # cells at a time; an accelerator, for which a trip round a loop costs more than a free slot, takes more
+WIDE_BLOCK = 256
 FINE = 0.25  # of the least weight; a lighter cell is finer than the task needs, and must earn its place
 JUNK_ODDS = 3  # in the end the background keeps a row only where so much likelier, or it would eat classes' tails
 STILL = 0.01  # rows; while cells are still being born, one whose rows have changed by less is not refitted
@@ -45,7 +47,7 @@ class Fit(NamedTuple):
     def relabelled(self, batch: Batch, space: Space, label: Int[Array, " rows"]) -> "Fit":
         """From hard labels. The cells have only their counts until the next step."""
         cells = Cells.free(self.slots, space)._replace(counts=sum_by_label(batch.evidence, label, self.slots))
-        scores = jnp.where(label == jnp.arange(self.slots)[:, None], 0.0, -jnp.inf)
+        scores = jnp.where(label == jnp.arange(self.slots)[:, None], 0.0, -jnp.inf).astype(float)
         return Fit(cells, scores, self.background, jnp.zeros(len(label)), label)
 
     @property
@@ -53,9 +55,15 @@ class Fit(NamedTuple):
         return len(self.scores)
 
     @property
-    def blocks(self) -> Int[Array, ""]:
-        """How many blocks hold live cells."""
-        return jnp.max(jnp.where(self.cells.counts > 0, jnp.arange(self.slots) // BLOCK + 1, 0))
+    def block(self) -> int:
+        return BLOCK if on_cpu() else math.gcd(self.slots, WIDE_BLOCK)
+
+    @property
+    def blocks(self) -> Int[Array, ""] | int:
+        """How many blocks to visit, to see every live cell."""
+        if self.block == self.slots:
+            return 1
+        return jnp.max(jnp.where(self.cells.counts > 0, jnp.arange(self.slots) // self.block + 1, 0))
 
     def in_space(self, space: Space) -> "Fit":
         """With the same responsibilities, ready for a step in another space."""
@@ -70,7 +78,8 @@ class Fit(NamedTuple):
     def responsibilities(self, temperature: ArrayLike = 1, block: Array | None = None) -> Float[Array, "cells rows"]:
         """Of all cells, or of one block's."""
         counts, scores = (
-            each if block is None else cut(each, block * BLOCK, BLOCK) for each in (self.cells.counts, self.scores)
+            each if block is None else cut(each, block * self.block, self.block)
+            for each in (self.cells.counts, self.scores)
         )
         return jnp.where(counts[:, None] > 0, jnp.exp((scores - self.total) / temperature), 0)
 
@@ -108,7 +117,7 @@ def _em_step(batch: Batch, space: Space, fit: Fit, tails: ArrayLike, selective: 
 
     def refit(block: Array, state: tuple) -> tuple:
         tables, best, sums, label = state
-        start = block * BLOCK
+        start = block * fit.block
         owned, old = fit._replace(cells=tables[0], scores=tables[1]).responsibilities(block=block), tables
 
         def refitted() -> tuple[Cells, Array]:
@@ -116,14 +125,14 @@ def _em_step(batch: Batch, space: Space, fit: Fit, tails: ArrayLike, selective: 
             return cells, scores - selective * handicap(batch, space, cells.mass)[:, None]
 
         def as_before() -> tuple[Cells, Array]:
-            cells, scores = jax.tree.map(lambda table: cut(table, start, BLOCK), old)
+            cells, scores = jax.tree.map(lambda table: cut(table, start, fit.block), old)
             return cells, jnp.where(cells.counts[:, None] > 0, scores, -jnp.inf)
 
-        moved = jnp.abs(dot(owned, batch.weight) - cut(tables[0].mass, start, BLOCK)).max() * batch.evidence.sum()
+        moved = jnp.abs(dot(owned, batch.weight) - cut(tables[0].mass, start, fit.block)).max() * batch.evidence.sum()
         cells, scores = jax.lax.cond(selective & (moved < STILL), as_before, refitted)
         top, place = peak(scores)
         higher = jnp.maximum(best, top)
-        sums = sums * jnp.exp(best - higher) + dot(jnp.ones(BLOCK), jnp.exp(scores - higher))
+        sums = sums * jnp.exp(best - higher) + dot(jnp.ones(fit.block), jnp.exp(scores - higher))
         tables = jax.tree.map(lambda table, part: paste(table, part, start), tables, (cells, scores))
         return tables, higher, sums, jnp.where(top > best, start + place, label)
 
@@ -144,7 +153,7 @@ def _redundant(batch: Batch, space: Space, fit: Fit) -> Int[Array, ""]:
 
     def lose(block: Array, losses: Array) -> Array:
         left = jnp.maximum(1 - divide(fit.responsibilities(block=block), rivals[:, None]), 1e-6)
-        return paste(losses, dot(-jnp.log(left), (rivals * batch.evidence)[..., None])[..., 0].T, block * BLOCK)
+        return paste(losses, dot(-jnp.log(left), (rivals * batch.evidence)[..., None])[..., 0].T, block * fit.block)
 
     losses, rows = jax.lax.fori_loop(0, fit.blocks, lose, jnp.zeros((fit.slots, 2))), dot(rivals, batch.evidence)
     losses += rows * jnp.log1p(-jnp.minimum(divide(counts[:, None], rows), 0.5))  # the rest inherit its weight

@@ -11,7 +11,7 @@ from jaxld._core.linalg import dot, peak, squared_norm
 from jaxld._core.stage import either, stage
 from jaxld.fit.batch import Batch
 from jaxld.fit.cells import HEAVY, SLACK
-from jaxld.fit.em import BLOCK, Fit
+from jaxld.fit.em import Fit
 from jaxld.fit.space import Space
 from jaxld.fit.valleys import compare
 
@@ -48,7 +48,7 @@ def overlap_of(batch: Batch, space: Space, fit: Fit) -> Overlap:
     def measure(block: Array, table: Array) -> Array:
         odds = jnp.concatenate([fit.responsibilities(each, block) for each in (space.temperature, 1)])
         sums = sum_by_label((odds * batch.evidence).T, fit.label, fit.slots)
-        return paste(table, sums.reshape(fit.slots, 2, BLOCK).transpose(2, 0, 1), block * BLOCK)
+        return paste(table, sums.reshape(fit.slots, 2, fit.block).transpose(2, 0, 1), block * fit.block)
 
     table, counts = jax.lax.fori_loop(0, fit.blocks, measure, jnp.zeros((fit.slots, fit.slots, 2))), fit.cells.counts
     shared, fewer = table[..., 0] + table[..., 0].T, jnp.minimum(counts[:, None], counts)

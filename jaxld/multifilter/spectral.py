@@ -14,7 +14,8 @@ from jaxld._core.stage import with_standard_promotion
 from jaxld._core.stats import covariance
 from jaxld.multifilter.subset import Subset
 from jaxld.multifilter.tails import MAX_DEGREE
-from jaxld.polynomials import basis_size, harmonic, hermite_features, to_tensor
+from jaxld.polynomials import basis_size, hermite_features, to_coefficients, to_tensor
+from jaxld.polynomials.evaluation import symmetric_harmonic
 
 MAX_TENSOR = 2**22  # entries
 MAX_DEPTH = 64  # spectral checks of one degree on a path down the tree
@@ -82,13 +83,13 @@ def spectral_check(subset: Subset, degree: int, key: PRNGKeyArray) -> Spectrum:
 
     def weighted_features(coefficients: Array, scale: float, shift: Array) -> Array:
         """The features, averaged with weights scale * polynomial + shift."""
-        tensor, pull_back = jax.vjp(lambda flat: to_tensor(flat, dim, degree), coefficients)
+        tensor = to_tensor(coefficients, dim, degree)
 
         def term(shares: Array, y: Array) -> Array:
-            values, transpose = jax.vjp(lambda tensor: harmonic(tensor, y), tensor)
+            values, transpose = jax.vjp(lambda tensor: symmetric_harmonic(tensor, y), tensor)
             return transpose(shares * (scale * values + shift))[0]
 
-        return pull_back(total(term))[0]
+        return to_coefficients(total(term))
 
     mean = weighted_features(jnp.zeros(size), 0.0, jnp.ones(()))
 

@@ -34,8 +34,12 @@ def harmonic(tensor: Float[Array, "*dims"], x: Float[Array, "rows dim"]) -> Floa
     Wick's formula gives sqrt(d!) h_A = sum_j (-1)^j C(d, 2j) (2j - 1)!! Hom_B, where B is A traced j times.
     Only the symmetric part of A counts, so the transpose of this map returns a symmetric tensor.
     """
-    degree = tensor.ndim
-    traced = to_tensor(to_coefficients(tensor), x.shape[1], degree)
+    return symmetric_harmonic(to_tensor(to_coefficients(tensor), x.shape[1], tensor.ndim), x)
+
+
+def symmetric_harmonic(tensor: Float[Array, "*dims"], x: Float[Array, "rows dim"]) -> Float[Array, " rows"]:
+    """`harmonic` for a tensor that is symmetric already."""
+    degree, traced = tensor.ndim, tensor
     values, pairings = homogeneous(traced, x), 1.0
     for j in range(1, degree // 2 + 1):
         pairings *= -math.comb(traced.ndim, 2) / j

@@ -2,7 +2,6 @@
 
 import functools
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -26,8 +25,10 @@ def to_coefficients(tensor: Float[Array, "*dims"]) -> Float[Array, " basis"]:
     """The Hermite coefficients of h_A: the inverse of `to_tensor` on symmetric tensors, and its adjoint on all."""
     if len(set(tensor.shape)) != 1:
         raise ValueError(f"tensor must have one or more axes, all of one length, got shape {tensor.shape}.")
-    owners, scales = _layout(tensor.shape[0], tensor.ndim)
-    sums = jax.ops.segment_sum(tensor.ravel(), owners, len(scales))
+    scales = _layout(len(tensor), tensor.ndim)[1]
+    sums = jnp.pad(tensor.ravel(), (0, 1))[_entries(len(tensor), tensor.ndim)].sum(
+        1
+    )  # a scatter would have no fixed order
     return sums * jnp.asarray(scales, jnp.result_type(tensor, float))
 
 
@@ -44,3 +45,13 @@ def _layout(dim: int, degree: int) -> tuple[Int[np.ndarray, " entries"], Float[n
         products = np.searchsorted(multi_indices(dim, k + 1) @ digits, np.sort(grown, axis=1) @ digits)
         owners = products.reshape(len(lower), dim)[owners].ravel()
     return owners.astype(np.int32), np.bincount(owners) ** -0.5
+
+
+@functools.lru_cache(maxsize=16)
+def _entries(dim: int, degree: int) -> Int[np.ndarray, "basis most"]:
+    """The entries that each basis element owns, padded with one past the last."""
+    owners = _layout(dim, degree)[0]
+    counts = np.bincount(owners)
+    table = np.full((len(counts), counts.max()), len(owners), np.int32)
+    table[np.arange(counts.max()) < counts[:, None]] = np.argsort(owners, kind="stable")
+    return table
