@@ -12,7 +12,6 @@ from jaxld import datasets
 
 ROWS, DIM, ALPHA = 2000, 8, 0.1
 KEY = jax.random.key(0)
-QUICK = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}  # a process of its own runs each program about once
 ROOT = Path(__file__).parents[1]
 
 
@@ -45,7 +44,7 @@ def start_python(code, *arguments, **environment):
     """A new interpreter, for settings that must be made before JAX starts."""
     command = [sys.executable, "-c", code, *map(str, arguments)]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(command, cwd=ROOT / "tests", env=os.environ | QUICK | environment, **options)
+    return subprocess.Popen(command, cwd=ROOT / "tests", env=os.environ | environment, **options)
 
 
 def output_of(process):

@@ -3,11 +3,14 @@
 import jax
 import numpy as np
 import pytest
+from common import KEY
+from scipy.stats import kstest
 
 from jaxld._core.blocks import map_rows, sum_by_label, sum_rows
 from jaxld._core.linalg import Anchored, squared_distances
+from jaxld._core.noise import choose, noise
 from jaxld._core.stage import stage
-from jaxld._core.stats import covariance
+from jaxld._core.stats import covariance, sort_rows
 
 
 @pytest.mark.parametrize("rows", [1, 64, 65, 256, 1001])
@@ -39,7 +42,7 @@ def test_distances_within_tight_groups_far_from_the_pivot(told):
     np.testing.assert_allclose(found, ((x[::50, None].astype(float) - x) ** 2).sum(-1), rtol=1e-3, atol=1e-2)
 
 
-def test_sums_over_more_rows_than_float32_can_count():
+def test_sums_over_more_rows_than_float32_can_count(optimised):
     rows = 2**25
 
     @jax.jit
@@ -53,3 +56,32 @@ def test_sums_over_more_rows_than_float32_can_count():
     np.testing.assert_allclose(
         sums(np.full(rows, 0.7 / rows, np.float32), np.ones((rows, 1), np.float32)), 0.7, rtol=3e-4
     )
+
+
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+@pytest.mark.parametrize("rows", [100, 20_001])
+def test_sums_by_label_on_either_path(backend, rows, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    rng = np.random.default_rng(0)
+    terms, label = rng.random((rows, 2, 3), np.float32), rng.integers(-1, 7, rows)
+    expected = [terms[label == j].sum(0, dtype=float) for j in range(5)]
+    np.testing.assert_allclose(stage()(lambda a, b: sum_by_label(a, b, 5))(terms, label), expected, rtol=1e-5)
+
+
+def test_sorting_by_bit_patterns():
+    values = np.float32(np.random.default_rng(0).standard_normal((3, 50)) * np.logspace(-20, 20, 50))
+    values[:, :3] = np.inf, -np.inf, 0
+    np.testing.assert_array_equal(stage()(sort_rows)(values), np.sort(values))
+
+
+def test_noise_is_uniform_and_unrelated_between_places_streams_and_keys():
+    draw = stage()(lambda key, stream: noise(key, (5000, 2), stream))
+    columns = np.hstack([draw(key, stream) for key in (KEY, jax.random.key(1)) for stream in (0, 1)])
+    assert kstest(columns.ravel(), "uniform").pvalue > 0.01
+    assert np.abs(np.corrcoef(columns.T) - np.eye(8)).max() < 0.05
+
+
+def test_rows_are_chosen_in_proportion_to_weight():
+    weight = np.float32([0, 1, 0, 3, 6, 0])
+    counts = np.bincount(stage()(lambda weight: choose(weight, 10_000, KEY))(weight), minlength=6)
+    np.testing.assert_allclose(counts, 1000 * weight, rtol=0.1)

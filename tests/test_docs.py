@@ -1,12 +1,11 @@
 """The examples in the README, the docs and the notebooks run, and the reference is current."""
 
-import os
 import re
 import runpy
 
 import nbformat
 import pytest
-from common import QUICK, ROOT
+from common import ROOT
 from nbclient import NotebookClient
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -26,8 +25,7 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.name)
-def test_notebooks_run_and_draw(path, monkeypatch):
-    monkeypatch.setattr(os, "environ", os.environ | QUICK)
+def test_notebooks_run_and_draw(path):
     notebook = NotebookClient(nbformat.read(path, as_version=4), timeout=600).execute()
     assert any("image/png" in out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", []))
 

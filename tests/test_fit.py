@@ -191,3 +191,10 @@ def test_one_column_is_neither_split_at_chance_dips_nor_left_to_the_background()
         rng = np.random.default_rng(seed)
         assert np.mean(labels(rng.standard_normal(ROWS), 0.05) == 0) > 0.99
         assert_classes(THIRDS.clip(0, 1) * rng.poisson(20, ROWS), THIRDS.clip(0, 1))
+
+
+def test_slots_are_added_when_the_groups_outnumber_them():
+    label = np.arange(12_000) % 300
+    x = np.float32(np.random.default_rng(0).standard_normal((len(label), 2)) + 20 * np.c_[label % 20, label // 20])
+    fit = jaxld.learn_mixture(x, 0.003, sigma=1.0, key=KEY)
+    assert fit.ok and len(fit.weights) == 300 and gaps(own_means(x, label), fit).min(1).max() < 0.2

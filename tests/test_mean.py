@@ -61,6 +61,12 @@ def test_a_tight_minority_cannot_take_over(eps, distance, width, sigma):
     assert result.ok and np.linalg.norm(result.mean) < min(0.3, result.radius)
 
 
+def test_a_far_minority_beside_tied_values_never_sets_the_first_guess():
+    for seed in range(30):
+        x = np.round(2 * np.random.default_rng(seed).standard_normal(ROWS)) + 30 * (np.arange(ROWS) < 600)
+        assert abs(jaxld.robust_mean(x, 0.3, key=jax.random.key(seed)).mean[0] - x[600:].mean()) < 0.1
+
+
 def test_a_tight_minority_that_touches_the_inliers_cannot_take_over():
     x = in_a_row(np.random.default_rng(0), (1060, 0, 1), (940, 3, 0.5))
     assert np.linalg.norm(jaxld.robust_mean(x, 0.47, sigma=1.0, key=KEY).mean) < 0.6  # the plain mean is 1.4 off

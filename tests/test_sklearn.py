@@ -14,7 +14,6 @@ EXPECTED_FAILURES = {
 }
 
 
-@pytest.mark.usefixtures("compiled_quickly")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # a dozen random rows often hold no group
 @parametrize_with_checks(
     [RobustMixture(), RobustSphericalMixture(), ListDecodableMean(), RobustLocation()],

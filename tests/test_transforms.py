@@ -14,8 +14,6 @@ import jaxld
 from jaxld import Status
 from jaxld._core import stage as _stage
 
-pytestmark = pytest.mark.usefixtures("compiled_quickly")
-
 CALLS = {
     "list_decode": lambda x, **options: jaxld.list_decode(x, ALPHA, size=8, key=KEY, **options),
     "learn_mixture": lambda x, **options: jaxld.learn_mixture(x, ALPHA, size=8, key=KEY, **options),

@@ -12,7 +12,7 @@ from jaxld._core.result import is_traced
 
 # On CPU each program holds hundreds of memory maps, and Linux kills a process at 65,530 of them. JAX's own cache
 # never lets go, so about twenty fits of differently shaped data would crash.
-PROGRAMS = 80
+PROGRAMS = 96
 State = TypeVar("State")
 Function = TypeVar("Function", bound=Callable[..., Any])
 

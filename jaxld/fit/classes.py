@@ -17,7 +17,7 @@ from jaxld.fit.gaussians import Gaussians, gaussians_of
 from jaxld.fit.space import Space
 
 STEPS = 3  # with more, a measured class drifts from its group towards whatever one cell fits best
-STEPS_WITH_COUNT = 30  # groups that no valley parts overlap, and EM is then slow
+STEPS_WITH_COUNT = 300  # at the most; groups that no valley parts overlap, and EM is then slow
 GAUSSIAN = 200.0  # degrees of freedom for each dimension; heavier tails would draw overlapping means together
 WALK = 3  # steps from the trusted rows; enough to cross a class of several cells
 EVEN = 0.85  # how far the walk's density may fall within one class

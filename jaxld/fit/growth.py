@@ -12,8 +12,8 @@ from jaxld._core.result import is_traced
 from jaxld._core.stage import either, repeat, stage
 from jaxld.fit.batch import Batch
 from jaxld.fit.births import MOST_BORN, add_cells, directions
-from jaxld.fit.cells import FEWEST, TAILS
-from jaxld.fit.em import FINE, Fit, settle
+from jaxld.fit.cells import FEWEST, HEAVY, TAILS
+from jaxld.fit.em import Fit, settle
 from jaxld.fit.space import Space, balanced
 
 EM_STEPS = 3  # between births: one for the new cells, and two for the others to take a freed one's rows
@@ -27,7 +27,7 @@ class _Tally(NamedTuple):
     rounds: Int[Array, ""]
     idle: Int[Array, ""]  # rounds since the last with progress
     most: Int[Array, ""]  # live cells so far
-    mass: Float[Array, " slots"]  # of the cells that are not light
+    mass: Float[Array, " slots"]  # of the heavy cells
     going: Bool[Array, ""]
 
 
@@ -75,8 +75,8 @@ def _relearned(batch: Batch, space: Space, fit: Fit, rounds: Int[Array, ""]) -> 
 
 @stage()
 def _tallied(batch: Batch, fit: Fit, last: _Tally) -> _Tally:
-    """Progress is more cells. Light ones count only if they take rows from the others, and not from the background."""
-    live, mass = jnp.sum(fit.cells.counts > 0), jnp.where(fit.cells.mass >= FINE * batch.share, fit.cells.mass, 0)
+    """Progress is more cells. Light ones count only if they take rows from a heavy one, which could hide a group."""
+    live, mass = jnp.sum(fit.cells.counts > 0), jnp.where(fit.cells.mass >= HEAVY * batch.share, fit.cells.mass, 0)
     moved = jnp.abs(mass - last.mass).max() * batch.evidence.sum() > FEWEST
     idle = jnp.where((live > last.most * GROWING) & moved, 0, last.idle + 1)
     return _Tally(last.rounds + 1, idle, jnp.maximum(live, last.most), mass, idle < PATIENCE)

@@ -68,7 +68,6 @@ def join(batch: Batch, space: Space, fit: Fit, overlap: Overlap, rule: Rule, own
 @stage()
 def _join(batch: Batch, space: Space, fit: Fit, overlap: Array, rule: Rule, owner: Array) -> Int[Array, " cells"]:
     slots, slot = fit.slots, jnp.arange(fit.slots)
-    claims = fit.responsibilities(space.temperature) if len(space.basis) else None  # spheres' boundaries are plain
 
     def pooled(owner: Array, table: Array) -> Array:
         return sum_by_label(sum_by_label(table, owner, slots).swapaxes(0, 1), owner, slots)
@@ -90,9 +89,7 @@ def _join(batch: Batch, space: Space, fit: Fit, overlap: Array, rule: Rule, owne
         forced, tested = forced[first, second], (tested & ~mingled)[first, second]
 
         def are_apart() -> Array:
-            pairs = jnp.stack([first, second])[..., None]
-            odds = None if claims is None else dot((state.owner == pairs).astype(float), claims)
-            valley, separation, spread = compare(batch, space, label == pairs, odds)
+            valley, separation, spread = compare(batch, space, label == jnp.stack([first, second])[..., None])
             return ~forced & (tested & (valley | (separation > rule.separation)) | (spread > SLACK * batch.widest))
 
         apart = jax.lax.cond(affinity[0] > 0, are_apart, lambda: forced)

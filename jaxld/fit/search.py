@@ -4,20 +4,17 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxld._core.blocks import sum_by_label
-from jaxld._core.linalg import dot
 from jaxld._core.result import is_traced
 from jaxld._core.rows import Rows
 from jaxld._core.sample import Sample
 from jaxld._core.stage import bucket, either, stage
 from jaxld.fit.averages import Averages, average
 from jaxld.fit.batch import Batch, batch_size, dequantise, take_batch
-from jaxld.fit.births import directions
 from jaxld.fit.cells import HEAVY
 from jaxld.fit.checks import check
 from jaxld.fit.classes import fit_classes
@@ -26,13 +23,11 @@ from jaxld.fit.gaussians import Gaussians
 from jaxld.fit.growth import grow, take_shapes
 from jaxld.fit.merging import Overlap, Rule, join, overlap_of
 from jaxld.fit.space import RANK, Space
+from jaxld.fit.units import Spheres, in_better_units
 
 SLOTS_PER_GROUP = 5  # of the least weight: clumps of junk a quarter as heavy each get a cell
-FEWEST_SLOTS = 256  # free slots cost next to nothing
+FEWEST_SLOTS = 256  # most problems need no more, and so share their programs
 FEWEST_CLASSES = 32  # places for them, so that most problems share the later programs
-# Nats for each row and column that learned units must gain, in the columns that are too many for a shape to rescale.
-# Pixels and principal components gain less, and are best left alone; columns in truly different units gain far more.
-UNIT_PRICE = 0.5
 MOST_SLOTS = 4096  # merging compares all pairs
 MOST_SCORES = 2**28  # cells times rows, which is a gigabyte
 # Among shapes, a group under this share of the least weight is taken for part of a class, and joins without a test.
@@ -49,14 +44,6 @@ class Groups(NamedTuple):
     indices: Int[Array, " batch"]  # the rows of the sample that `classes.label` is about
     weight: Float[Array, " batch"]
     crowded: Bool[Array, ""]  # whether heavy groups fill the slots, so that more may have gone unseen
-
-
-class _Spheres(NamedTuple):
-    space: Space
-    fit: Fit
-    round: Bool[Array, ""]
-    overlap: Overlap
-    owner: Int[Array, " cells"]
 
 
 def search(
@@ -92,11 +79,11 @@ def search(
     batch = either(tied, lambda: dequantise(batch, pilot, key), lambda: batch)
     on_stage()
 
-    def spheres(learn_units: ArrayLike) -> _Spheres:
+    def spheres(learn_units: ArrayLike) -> Spheres:
         space, fit = grow(batch, learn_units, slots, most_slots, key)
         overlap = overlap_of(batch, space, fit)
         owner = join(batch, space, fit, overlap, Rule(0.0, separation, 0), _singletons(fit))
-        return _Spheres(*check(batch, space, fit, owner), overlap, owner)
+        return Spheres(*check(batch, space, fit, owner), overlap, owner)
 
     def classes(space: Space, fit: Fit, overlap: Overlap, least: float, owner: Any, audit: Any = None) -> Gaussians:
         rule = Rule(least, separation, count or 0)
@@ -117,7 +104,7 @@ def search(
         return classes(space, fit, overlap_of(batch, space, fit), least, _singletons(fit), audit)
 
     has_units = sample.sigma is None and sample.frame.basis is None
-    best = _in_better_units(batch, spheres, is_traced((batch, key))) if has_units else spheres(False)
+    best = in_better_units(batch, spheres, is_traced((batch, key))) if has_units else spheres(False)
     on_stage()
     found = either(best.round, as_spheres, with_shapes)
     on_stage()
@@ -136,43 +123,6 @@ def _slots(share: float, count: int | None, rows: int) -> tuple[int, int]:
     most = min(bucket(max(SLOTS_PER_GROUP / share, FEWEST_SLOTS), 2), MOST_SCORES / rows, MOST_SLOTS)
     first, most = (BLOCK * math.ceil(max(each, 2 * (count or 0)) / BLOCK) for each in (min(FEWEST_SLOTS, most), most))
     return first, most
-
-
-def _in_better_units(batch: Batch, spheres: Callable[[ArrayLike], _Spheres], traced: bool) -> _Spheres:
-    """Learned units compete with the given ones, unless spheres in those explain the rows, or they cannot win."""
-
-    def compete(best: _Spheres, learn_units: ArrayLike) -> _Spheres:
-        new = spheres(learn_units)
-        return either(_wins(batch, new.fit.total, best.fit.total, learn_units), lambda: new, lambda: best)
-
-    def doubtful(best: _Spheres) -> Any:
-        return either(best.round, lambda: False, lambda: _could_win(batch, best.space, best.fit))
-
-    if not traced:
-        return compete(given, True) if doubtful(given := spheres(False)) else given
-
-    def attempt(state: tuple[_Spheres, Array]) -> tuple[_Spheres, Array]:  # a loop, so that it is compiled once
-        return compete(state[0], state[1] > 0), state[1] + 1
-
-    start = jax.tree.map(jnp.zeros_like, jax.eval_shape(spheres, False)), jnp.zeros((), int)
-    return jax.lax.while_loop(lambda state: (state[1] == 0) | ((state[1] == 1) & doubtful(state[0])), attempt, start)[0]
-
-
-def _price(batch: Batch) -> Array:
-    return UNIT_PRICE * jnp.maximum(batch.dim - RANK, 0)
-
-
-@stage()
-def _wins(batch: Batch, new: Array, old: Array, learned: ArrayLike) -> Bool[Array, ""]:
-    return jnp.logical_not(learned) | (dot(batch.evidence, new - old - _price(batch)) > 0)
-
-
-@stage()
-def _could_win(batch: Batch, space: Space, fit: Fit) -> Bool[Array, ""]:
-    """Whether the best units for the present cells would gain half their price."""
-    variances = dot(batch.evidence, directions(space, fit) ** 2) + 1e-30
-    gain = batch.dim * jnp.log(variances.sum() / batch.dim) - jnp.sum(jnp.log(variances), where=batch.varies)
-    return (gain >= _price(batch)) | (batch.dim <= RANK)
 
 
 @stage()

@@ -12,7 +12,6 @@ from jaxld.fit.batch import Batch
 from jaxld.fit.space import Space
 
 SIGNIFICANT = 2.5  # standard errors, for the deepest of a few dozen overlapping windows
-FITTED = 1.6  # times as many in the log odds: cells were fitted to these rows, and settle beside chance dips
 BINS = 42  # across twice the gap between two centres
 WINDOWS = 2, 5  # bins to each side: a quarter of the gap, and a half
 NESTED = 1.5  # the ratio of variances from which one group may lie inside the other
@@ -24,12 +23,9 @@ class Comparison(NamedTuple):
     spread: Float[Array, " pairs"]  # of the union, along the gap
 
 
-def compare(
-    batch: Batch, space: Space, members: Bool[Array, "2 pairs rows"], odds: Float[Array, "2 pairs rows"] | None
-) -> Comparison:
-    """A valley may lie along Fisher's direction, outwards from the tighter group, or in the log of the groups' `odds`.
+def compare(batch: Batch, space: Space, members: Bool[Array, "2 pairs rows"]) -> Comparison:
+    """A valley may lie along Fisher's direction, or outwards from the tighter group.
 
-    The last sees a curved boundary, such as lies between classes of several cells each.
     Each row's own pull on the centres is taken out, since in many dimensions that alone would open one.
     """
     rows, own = space.rows, members * batch.evidence
@@ -57,18 +53,17 @@ def compare(
     variances = jnp.sum(shares * squares, axis=2, keepdims=True)
     swap, nested = variances[1] < variances[0], variances.max(0) > NESTED * variances.min(0)
     outwards = jnp.where(swap, squares[1], squares[0]) * jnp.where(second == swap, 1 + jnp.abs(pull), 1) ** 2
-    curved = [] if odds is None else [jnp.log(odds[1] + 1e-30) - jnp.log(odds[0] + 1e-30)]
-    places = jnp.stack([along_gap, fisher, jnp.where(swap, -1, 1) * jnp.log(outwards + 1e-30), *curved])
+    places = jnp.stack([fisher, jnp.where(swap, -1, 1) * jnp.log(outwards + 1e-30), along_gap])
     ends = jnp.sum(shares[:, None] * places, axis=3, keepdims=True)
     within = jnp.sum(both * (places - jnp.where(second, ends[1], ends[0])) ** 2, axis=2) / together
-    depths = jax.vmap(jax.vmap(_depth), (0, None))(divide(places - ends[0], ends[1] - ends[0])[1:], both)
+    depths = jax.vmap(jax.vmap(_depth), (0, None))(divide(places - ends[0], ends[1] - ends[0])[:2], both)
 
     part, distance = count[0, :, 0] / together, jnp.maximum(ends[1] - ends[0], 0)[..., 0]
     bar = SIGNIFICANT + 1 / space.dim**2  # on a line, cells settle on either side of every chance dip
     return Comparison(
-        valley=(depths[0] > bar) | ((depths[1] > bar) & nested[:, 0]) | jnp.any(depths[2:] > FITTED * bar, axis=0),
-        separation=divide(distance[1], root(within[1])),
-        spread=root(divide(within[0] + part * (1 - part) * distance[0] ** 2, squared_norm(gap))),
+        valley=(depths[0] > bar) | ((depths[1] > bar) & nested[:, 0]),
+        separation=divide(distance[0], root(within[0])),
+        spread=root(divide(within[2] + part * (1 - part) * distance[2] ** 2, squared_norm(gap))),
     )
 
 

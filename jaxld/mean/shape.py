@@ -14,7 +14,7 @@ from jaxld._core.shapes import Shapes
 from jaxld._core.stats import DENSE, average, effective_count, principal_axes, quantile, squares_from
 from jaxld.fit import FLAT, RANK, REACH, shrunk_axes
 from jaxld.mean.filter import spectral_filter
-from jaxld.mean.start import GROWTH_STEPS, first_guess
+from jaxld.mean.start import first_guess
 from jaxld.mean.units import measure_columns
 
 PASSES = 3  # a strict one in the columns' units, and lenient ones in the shape of the rows that were kept
@@ -22,6 +22,7 @@ ROWS_PER_AXIS = 8  # where a full covariance would have under two rows for each 
 PILOT = 1024  # rows from which directions are found
 DIRECTIONS = 8  # each starts at a row, and goes to a nearby clump if there is one
 PURSUIT_STEPS = 8
+GROWTH_STEPS = 10  # on a line, each step widens the ball by half, and it starts a tenth as wide as its group
 DOUBT = 100  # rows; with each so many, the filter may take `eps` more than it was told of
 FEW = 5  # rows; fewer show no spread, and may be one heavy row
 PLAINLY = 2  # times the reach

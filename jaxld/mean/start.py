@@ -6,11 +6,11 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from jaxld._core.linalg import divide, dot, root, squared_norm
 from jaxld._core.noise import choose
-from jaxld._core.stats import squares_from
+from jaxld._core.stats import sort_rows, squares_from
 
 PILOT = 512  # rows; a quarter of them fix a centre to within a tenth of its group's radius
 PROBES = 31  # all miss a group of a quarter of the rows once in 7,000 times
-GROWTH_STEPS = 10  # on a line, each step widens the ball by half, and it starts a tenth as wide as its group
+VOTERS = 255  # for the median; a minority of 40% of the rows wins it once in 1,500 times
 EM_STEPS = 20
 TIGHTER = 0.7  # a ratio of variances; the halves of one group are alike
 SLACK = 0.05  # two deviations of a share in the pilot
@@ -30,23 +30,24 @@ def first_guess(
     quarter = -jax.lax.top_k(-squares, PILOT // 4)[0][:, -1]
     densest = jnp.argmin(quarter)
 
-    def grow(_: Array, ball: tuple[Array, Array]) -> tuple[Array, Array]:
+    def grow(ball: tuple[Array, ...]) -> tuple[Array, ...]:
         offsets = pilot - ball[0]
-        inside = jnp.where(squared_norm(offsets) <= ball[1] ** 2, 1.0, 0)
+        inside = (squared_norm(offsets) <= ball[1] ** 2).astype(x.dtype)
         shares = divide(inside, inside.sum())
         shift = dot(shares, offsets)
         distance = root(squared_norm(offsets - shift))
         typical = dot(shares, distance)
-        return ball[0] + shift, typical + REACH * root(dot(shares, (distance - typical) ** 2))
+        return ball[0] + shift, typical + REACH * root(dot(shares, (distance - typical) ** 2)), inside.sum(), ball[2]
 
-    centre, radius = jax.lax.fori_loop(0, GROWTH_STEPS, grow, (pilot[densest], 1.001 * root(quarter[densest])))
+    start = pilot[densest], 1.001 * root(quarter[densest]), jnp.ones(()), jnp.zeros(())  # then its last two counts
+    centre, radius, *_ = jax.lax.while_loop(lambda ball: ball[2] > ball[3], grow, start)
     inside, total = squares_from(x, centre) <= radius**2, weight.sum()
     near = squared_norm(pilot - centre) <= radius**2
     posterior, tighter = _tighter_sphere(pilot, near, squares[densest] <= quarter[densest], x)
     rest = jnp.sum((1 - posterior) * weight, where=inside)  # must be heavy enough to be the inliers
     core = inside & (posterior > 0.5) & tighter & (rest > jnp.maximum(total / 2, 1 - eps - SLACK))
     suspect = jnp.where(jnp.sum(weight, where=inside) < total / 2, inside, core)
-    return jnp.median(x[choose(jnp.where(suspect, 0, weight), PROBES, key)], axis=0), suspect
+    return sort_rows(x[choose(jnp.where(suspect, 0, weight), VOTERS, key)].T)[:, VOTERS // 2], suspect
 
 
 def _tighter_sphere(
