@@ -1,5 +1,6 @@
 """Nearly all of the tests' time goes to compiling, so they share their programs and optimise them less."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -28,6 +29,7 @@ jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
+gc.set_threshold(200_000, 50, 100)  # tracing makes millions of objects, which the collector would keep walking
 matplotlib.use("agg")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")

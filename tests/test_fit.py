@@ -1,5 +1,7 @@
 """The search's stages. Each test fails if its stage is taken out."""
 
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -193,8 +195,9 @@ def test_one_column_is_neither_split_at_chance_dips_nor_left_to_the_background()
         assert_classes(THIRDS.clip(0, 1) * rng.poisson(20, ROWS), THIRDS.clip(0, 1))
 
 
-def test_slots_are_added_when_the_groups_outnumber_them():
-    label = np.arange(12_000) % 300
-    x = np.float32(np.random.default_rng(0).standard_normal((len(label), 2)) + 20 * np.c_[label % 20, label // 20])
-    fit = jaxld.learn_mixture(x, 0.003, sigma=1.0, key=KEY)
-    assert fit.ok and len(fit.weights) == 300 and gaps(own_means(x, label), fit).min(1).max() < 0.2
+def test_slots_are_added_when_the_groups_outnumber_them(monkeypatch):
+    monkeypatch.setattr(sys.modules["jaxld.fit.search"], "FEWEST_SLOTS", 32)
+    monkeypatch.setattr(sys.modules["jaxld.fit.growth"], "MOST_BORN", 32)
+    x = in_a_row(np.random.default_rng(0), *((50, 30 * j, 1) for j in range(40)))
+    fit = jaxld.learn_mixture(x, 0.015, sigma=1.0, key=KEY)
+    assert fit.ok and len(fit.weights) == 40 and gaps(own_means(x, np.arange(ROWS) // 50), fit).min(1).max() < 0.2

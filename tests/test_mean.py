@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from common import DIM, KEY, ROWS, corrupted, in_a_row

@@ -69,4 +69,4 @@ def propose(
         steered,
     )
     explained = jnp.append(valid[:slots] | valid[slots:][parent], False)[label]
-    return entries, guesses, jnp.zeros(len(sample.x)).at[groups.indices].add(jnp.where(explained, 0, weight))
+    return entries, guesses, jnp.zeros(len(sample.x)).at[groups.indices].max(jnp.where(explained, 0, weight))

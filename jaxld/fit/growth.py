@@ -19,7 +19,7 @@ from jaxld.fit.space import Space, balanced
 EM_STEPS = 3  # between births: one for the new cells, and two for the others to take a freed one's rows
 SHAPE_STEPS = 5  # shapes take longer to settle than centres
 SHAPE_ROUNDS = 3  # the first has no births, since spheres explain too little to compete
-GROWING = 1.02  # times the most cells so far; fewer is turnover
+GROWING = 1.02  # times the most cells so far; fewer light ones are turnover
 PATIENCE = 2  # rounds without progress
 
 
@@ -27,6 +27,7 @@ class _Tally(NamedTuple):
     rounds: Int[Array, ""]
     idle: Int[Array, ""]  # rounds since the last with progress
     most: Int[Array, ""]  # live cells so far
+    heavy: Int[Array, ""]  # the most heavy ones
     mass: Float[Array, " slots"]  # of the heavy cells
     going: Bool[Array, ""]
 
@@ -63,7 +64,11 @@ def take_shapes(batch: Batch, space: Space, fit: Fit, key: PRNGKeyArray) -> tupl
 def _start(batch: Batch, learn_units: ArrayLike, slots: int) -> tuple[Space, Fit, _Tally]:
     space, zero = Space.round(batch, jnp.where(learn_units, balanced(batch, batch.local_scale), 1)), jnp.zeros((), int)
     background = dot(jax.nn.softmax(space.background, axis=0), batch.evidence) + 1
-    return space, Fit.empty(space, background, slots), _Tally(zero, zero, zero, jnp.zeros(slots), jnp.asarray(True))
+    return (
+        space,
+        Fit.empty(space, background, slots),
+        _Tally(zero, zero, zero, zero, jnp.zeros(slots), jnp.asarray(True)),
+    )
 
 
 @stage(donate=("fit",))
@@ -78,8 +83,9 @@ def _tallied(batch: Batch, fit: Fit, last: _Tally) -> _Tally:
     """Progress is more cells. Light ones count only if they take rows from a heavy one, which could hide a group."""
     live, mass = jnp.sum(fit.cells.counts > 0), jnp.where(fit.cells.mass >= HEAVY * batch.share, fit.cells.mass, 0)
     moved = jnp.abs(mass - last.mass).max() * batch.evidence.sum() > FEWEST
-    idle = jnp.where((live > last.most * GROWING) & moved, 0, last.idle + 1)
-    return _Tally(last.rounds + 1, idle, jnp.maximum(live, last.most), mass, idle < PATIENCE)
+    heavy = jnp.maximum(jnp.sum(mass > 0), last.heavy)
+    idle = jnp.where((heavy > last.heavy) | ((live > last.most * GROWING) & moved), 0, last.idle + 1)
+    return _Tally(last.rounds + 1, idle, jnp.maximum(live, last.most), heavy, mass, idle < PATIENCE)
 
 
 @stage("slots")

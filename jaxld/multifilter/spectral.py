@@ -20,6 +20,7 @@ from jaxld.polynomials.evaluation import symmetric_harmonic
 MAX_TENSOR = 2**22  # entries
 MAX_DEPTH = 64  # spectral checks of one degree on a path down the tree
 LEADING = 4
+ROUNDING = 1e-4  # of the top eigenvalue
 
 
 class Spectrum(eqx.Module):
@@ -113,11 +114,11 @@ def spectral_check(subset: Subset, degree: int, key: PRNGKeyArray) -> Spectrum:
     surprise = subset.tails.surprise + math.log(1.648 * size**0.5 * MAX_DEPTH * MAX_DEGREE)
     miss = (surprise / (2 * LANCZOS_STEPS - 1)) ** 2
     second = jnp.where(miss < 1, jnp.maximum(second, 0) / (1 - miss), jnp.inf)
-    bounds = jnp.stack([jnp.maximum(first, second), second]) + coupling
+    bounds = jnp.stack([jnp.maximum(first, second), second]) + coupling + ROUNDING * first
     return Spectrum(bounds, jnp.concatenate([top[None], vectors[1, :-1]]), jnp.sqrt(squared_norm(mean)))
 
 
 def _exact(matrix: Float[Array, "basis basis"], offset: Float[Array, ""]) -> Spectrum:
     values, vectors = top_eigenpairs(matrix, LEADING)
     values = jnp.maximum(jnp.append(values, 0)[:2], 0)
-    return Spectrum(values + 1e-4 * values[0], vectors, offset)  # the last term covers rounding
+    return Spectrum(values + ROUNDING * values[0], vectors, offset)
