@@ -37,9 +37,8 @@ def propose(
     labels = jnp.stack([label, jnp.append(parent, slots)[label]])
     if sample.sigma is None:  # any group may lie among the rows that none explains
         unexplained = jnp.append(jnp.maximum(mass[:slots], mass[slots:][parent]), 0)[label] < FULL * alpha
-        labels = jnp.concatenate(
-            [labels, jnp.where(neighbourhoods(x, weight, unexplained, jnp.asarray(alpha), key), 0, slots)]
-        )
+        near = neighbourhoods(x, weight, unexplained, jnp.asarray(alpha), key)
+        labels = jnp.concatenate([labels, jnp.where(near, 0, slots)])
     seen = jax.lax.map(lambda label: widest_spread(x, weight, label, slots, dim, key), labels)
     spreads = jnp.maximum(seen.likely[:2].ravel(), root(jax.lax.stop_gradient(variances)))
     steered = (jnp.arange(2 * slots) == 0) & trusted & (mass > 0)

@@ -15,11 +15,11 @@ from jaxld.fit.cells import fit_cells
 from jaxld.fit.em import Fit, cost_of_cell, handicap
 from jaxld.fit.space import Space
 
-PROPOSALS = 32  # in a brood
+PROPOSALS = 32  # at a time
 SEEDS_PER_GROUP = 0.625  # of the least weight in a round, if seeds fell evenly; they favour the rows that need them
 MOST_BORN = 128  # in a round
 NEIGHBOURS = 4, 48  # few find a clump of junk, and many see through the noise of many dimensions
-LOTS = 256  # the best row of each lot stands for it in a ranking; few lots hold two neighbours
+LOTS = 251  # each lot's best row stands for it in a ranking; a prime, so that interleaved classes fill all lots
 HELD_STEPS = 2  # a proposal keeps its size while its centre is still mostly noise
 STEPS = 5  # a proposal that is going to grow about triples at each of the rest
 TWINS = 0.3  # the cosine between responsibilities at which two proposals are after the same rows
@@ -36,7 +36,7 @@ def directions(space: Space, fit: Fit) -> Float[Array, "rows dim"]:
 
 @stage(donate=("fit",))
 def add_cells(batch: Batch, space: Space, fit: Fit, turn: ArrayLike, key: PRNGKeyArray) -> Fit:
-    """One round of births, in as many broods as the least weight calls for."""
+    """One round of births, in as many broods of proposals as the least weight calls for."""
     broods = jnp.clip(jnp.ceil(SEEDS_PER_GROUP / (PROPOSALS * batch.share)), 1, MOST_BORN / PROPOSALS).astype(int)
     (order, below), start = _seed_odds(batch, space, fit, turn), noise(key) + GOLDEN * turn
     hints = min(len(batch.x) - len(batch.index), PROPOSALS // 2)

@@ -152,9 +152,8 @@ def _shaped(
     own, count, left_out, rest = evidence
     # All cells share each product, so one factor stays uncentred. A column of ones then gives the correction.
     (cells, rank), lifted = middles.shape, jnp.pad(along, ((0, 0), (0, 1)), constant_values=1)
-    sums = dot((own[:, None] * (along.T - middles[..., None])).reshape(cells * rank, -1), lifted).reshape(
-        cells, rank, -1
-    )
+    weighted = (own[:, None] * (along.T - middles[..., None])).reshape(cells * rank, -1)
+    sums = dot(weighted, lifted).reshape(cells, rank, -1)
     values, axes = jnp.linalg.eigh(sums[..., :-1] - sums[..., -1:] * middles[:, None])
     turns = jnp.concatenate([axes.mT, -dot(axes.mT, middles[..., None])], axis=2)
     coordinates = dot(turns.reshape(cells * rank, -1), lifted.T).reshape(cells, rank, -1)

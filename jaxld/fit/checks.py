@@ -39,12 +39,8 @@ def check(batch: Batch, space: Space, fit: Fit, owner: Int[Array, " cells"]) -> 
     space, fit, flat = _without_plateau(batch, space, fit, wide[owner], centres, others)
     heavy = jnp.where(flat, others, heavy)
     wanted = heavy & (cells.residual <= batch.dim * (SLACK * batch.widest) ** 2)
-    return (
-        space,
-        fit,
-        heavy.any()
-        & (jnp.all(~wanted | _is_round(batch, space.rows.points, centres, label, count)) | (batch.dim == 1)),
-    )
+    is_round = _is_round(batch, space.rows.points, centres, label, count)
+    return space, fit, heavy.any() & (jnp.all(~wanted | is_round) | (batch.dim == 1))
 
 
 def _without_plateau(

@@ -36,13 +36,8 @@ class Fit(NamedTuple):
     def empty(cls, space: Space, background: Float[Array, "2"], slots: int) -> "Fit":
         """With every row in the background."""
         total = jnp.logaddexp(*space.background + jnp.log(background)[:, None])
-        return cls(
-            Cells.free(slots, space),
-            jnp.zeros((slots, len(total))),
-            background,
-            total,
-            jnp.full(len(total), slots, int),
-        )
+        scores, label = jnp.zeros((slots, len(total))), jnp.full(len(total), slots, int)
+        return cls(Cells.free(slots, space), scores, background, total, label)
 
     def relabelled(self, batch: Batch, space: Space, label: Int[Array, " rows"]) -> "Fit":
         """From hard labels. The cells have only their counts until the next step."""
