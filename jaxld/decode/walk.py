@@ -21,7 +21,8 @@ from jaxld.multifilter.spectral import MAX_DEPTH
 
 STEPS_PER_LEAF = 4
 SHRINK = 4  # the worklist copies nodes out once they have this many times fewer rows than their array
-FEWEST_COPIED = 4096  # rows; a step on fewer saves less than its compilation costs
+FEWEST_COPIED = 4096  # rows; a step on fewer is hardly quicker
+WASTE = 2**16  # rows that copies would have spared; a walk that wastes fewer is not worth a second program
 
 
 class Forest(eqx.Module):
@@ -84,13 +85,14 @@ def run_worklist(
     problem: Problem, degree: int, capacity: int, lanes: int, unit: float, on_steps: Callable[[int], object]
 ) -> tuple[Forest, Tree]:
     """Walk the trees from Python, and record them with lengths multiplied by `unit`."""
-    walk, steps = _begin(problem, capacity, lanes), 0
+    walk, steps, wasted = _begin(problem, capacity, lanes), 0, 0
     largest = int(walk.largest)
     while largest:
         size = len(problem.x)
         while size // SHRINK >= max(largest, FEWEST_COPIED):
             size //= SHRINK
-        walk, before = _advance(walk, problem, degree, lanes, size), steps
+        wasted += len(problem.x) - size
+        walk, before = _advance(walk, problem, degree, lanes, size if wasted > WASTE else len(problem.x)), steps
         largest, steps = map(int, jax.device_get((walk.largest, walk.steps)))
         on_steps(steps - before)
     columns = np.array(walk.record, float)[:steps].T
