@@ -134,6 +134,15 @@ def test_programs_lower_for_accelerators_with_precision_and_order_pinned_and_no_
     assert "_callback" not in text and "xf64>" not in text
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU uses LAPACK")
+@pytest.mark.parametrize("name", ["list_decode", "robust_mean"])
+def test_lapack_never_gets_a_batch(name):
+    """Sharing one out can hang jaxlib's thread pool, most readily with several CPU devices."""
+    call = jax.jit(jax.vmap(lambda x: first_mean(CALLS[name](x))))
+    text = call.lower(jax.ShapeDtypeStruct((2, ROWS, DIM), jnp.float32)).as_text()
+    assert set(re.findall(r'@lapack.*num_batch_dims = "(\d)"', text)) == {"0"}
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_inside_shard_map_results_are_each_devices_own(name):
     """Only traced, but for the estimator that is quick to compile."""

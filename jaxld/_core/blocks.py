@@ -8,14 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-from jaxld._core.linalg import dot
+from jaxld._core.linalg import dot, on_cpu
 
 Carry = TypeVar("Carry")
 RUN = 2**13  # so many float32 terms, added one after another, err by under a part in 4,000
-
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
 
 
 def block_rows(width: int) -> int:

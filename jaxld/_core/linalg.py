@@ -1,7 +1,7 @@
 """Matrix products, distances and eigensolvers."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,20 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 HUGE = 1e12  # units; sums of squares stay far inside float32's range
 LANCZOS_STEPS = 32
+Factors = TypeVar("Factors")
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def factorise(method: Callable[[Array], Factors], matrix: Float[Array, "m n"]) -> Factors:
+    """`method(matrix)`, for one of `jnp.linalg`'s factorisations. Under vmap, a CPU takes one matrix at a time.
+
+    jaxlib would share out the batch, and block a pool thread to wait for it. Once each thread of the pool is waiting
+    so, or for another device, the process hangs.
+    """
+    return jax.custom_batching.sequential_vmap(lambda one: method(one))(matrix) if on_cpu() else method(matrix)
 
 
 def dot(a: Array, b: Array) -> Array:
@@ -90,7 +104,7 @@ def peak(scores: Float[Array, "k rows"]) -> tuple[Float[Array, " rows"], Int[Arr
 
 def top_eigenpairs(matrix: Float[Array, "n n"], count: int) -> tuple[Float[Array, " k"], Float[Array, "k n"]]:
     """Up to `count` eigenvalues of a symmetric matrix, largest first, and their eigenvectors as rows."""
-    values, vectors = jnp.linalg.eigh(matrix)
+    values, vectors = factorise(jnp.linalg.eigh, matrix)
     return values[::-1][:count], vectors.T[::-1][:count]
 
 

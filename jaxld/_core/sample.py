@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from jaxld._core.linalg import HUGE, divide, dot
+from jaxld._core.linalg import HUGE, divide, dot, factorise
 from jaxld._core.result import Status
 from jaxld._core.rows import Rows
 from jaxld._core.shapes import Shapes
@@ -139,7 +139,7 @@ def take_sample(
     if (
         span_of(frame.dim, size) < frame.dim
     ):  # QR errs relative to each row's own length, so huge rows do not blur the others
-        frame = dataclasses.replace(frame, basis=jnp.linalg.qr(x.T)[0])
+        frame = dataclasses.replace(frame, basis=factorise(jnp.linalg.qr, x.T)[0])
     extra = max(bucket(size, 1 if size <= 2048 else 4), 256) - size if padded else 0
     x = jnp.pad(frame.project(x), ((0, extra), (0, 0)))
     return Sample(x, jnp.pad(weight, (0, extra)), jnp.pad(index, (0, extra)), step, sigma, frame)

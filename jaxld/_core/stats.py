@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxld._core.blocks import map_rows, sum_by_label, sum_rows
-from jaxld._core.linalg import divide, dot, normalise, root, squared_norm, top_eigenpairs
+from jaxld._core.linalg import divide, dot, factorise, normalise, root, squared_norm, top_eigenpairs
 from jaxld._core.noise import noise
 
 DENSE = 256  # up to this dimension a covariance is cheaper to form than to apply
@@ -58,7 +58,7 @@ def principal_axes(
         return second - dot(axes, shift)[:, None] * shift if about_mean else second
 
     def sharpen(_: Array, axes: Array) -> Array:
-        return jnp.linalg.qr(normalise(apply(axes)).T)[0].T
+        return factorise(jnp.linalg.qr, normalise(apply(axes)).T)[0].T
 
     axes = jax.lax.fori_loop(0, 5, sharpen, noise(key, (count, dim)) - 0.5)
     variances, mixes = top_eigenpairs(dot(apply(axes), axes.T), count)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxld._core import arguments
-from jaxld._core.linalg import squared_norm
+from jaxld._core.linalg import factorise, squared_norm
 from jaxld._core.new_rows import rows_like
 from jaxld._core.result import Result, Status, first_problem, is_traced, warn_unless_ok
 from jaxld._core.rows import Rows, read_rows
@@ -131,7 +131,7 @@ def _certificate(sample: Sample, forest: Forest, centres: Float[Array, "k dim"])
     means = jnp.where(usable[:, None], means, 0)
     located = frame.project(means)
     if frame.basis is not None:  # a centre may lie outside the rows' span
-        located = jnp.concatenate([located, jnp.linalg.qr((means - frame.lift(located)).T, mode="r").T], axis=1)
+        located = jnp.concatenate([located, factorise(jnp.linalg.qr, (means - frame.lift(located)).T).R.T], axis=1)
     radii = radii_from(forest, located, jnp.repeat(sample.guesses, len(means)), usable, frame)
     problems = frame.problems | {
         Status.BAD_ARGUMENT: ~frame.sound | ~finite,

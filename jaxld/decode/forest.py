@@ -3,7 +3,7 @@
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from tqdm import tqdm
 
-from jaxld._core.blocks import on_cpu
+from jaxld._core.linalg import on_cpu
 from jaxld._core.sample import Sample
 from jaxld._core.stage import bucket, stage
 from jaxld.decode.naive import Roots, naive_clustering

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxld._core.blocks import paste
-from jaxld._core.linalg import Anchored, divide, dot, root, squared_norm
+from jaxld._core.linalg import Anchored, divide, dot, factorise, root, squared_norm
 from jaxld.fit.batch import Batch
 from jaxld.fit.space import FLAT, Space
 
@@ -154,7 +154,7 @@ def _shaped(
     (cells, rank), lifted = middles.shape, jnp.pad(along, ((0, 0), (0, 1)), constant_values=1)
     weighted = (own[:, None] * (along.T - middles[..., None])).reshape(cells * rank, -1)
     sums = dot(weighted, lifted).reshape(cells, rank, -1)
-    values, axes = jnp.linalg.eigh(sums[..., :-1] - sums[..., -1:] * middles[:, None])
+    values, axes = jax.vmap(factorise, (None, 0))(jnp.linalg.eigh, sums[..., :-1] - sums[..., -1:] * middles[:, None])
     turns = jnp.concatenate([axes.mT, -dot(axes.mT, middles[..., None])], axis=2)
     coordinates = dot(turns.reshape(cells * rank, -1), lifted.T).reshape(cells, rank, -1)
     values, dim = jnp.maximum(values, 0), jnp.maximum(dim, 1)

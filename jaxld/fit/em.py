@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxld._core.blocks import cut, on_cpu, paste, sum_by_label
-from jaxld._core.linalg import divide, dot, peak
+from jaxld._core.blocks import cut, paste, sum_by_label
+from jaxld._core.linalg import divide, dot, on_cpu, peak
 from jaxld._core.stage import stage
 from jaxld.fit.batch import Batch
 from jaxld.fit.cells import Cells, fit_cells

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxld._core.blocks import sum_by_label
-from jaxld._core.linalg import divide, dot, root, squared_norm
+from jaxld._core.linalg import divide, dot, factorise, root, squared_norm
 from jaxld.fit.batch import Batch
 from jaxld.fit.space import Space
 
@@ -43,7 +43,8 @@ def compare(batch: Batch, space: Space, members: Bool[Array, "2 pairs rows"]) ->
         offsets, gap_along = along - jnp.where(second[..., None], *middles[::-1, :, None]), middles[1] - middles[0]
         lengths = squared_norm(offsets)
         ridge = (jnp.sum(both * lengths, axis=1) / together + 1e-24)[:, None, None]  # a round row for each dimension
-        inverse = jnp.linalg.inv(dot(offsets.mT * both[:, None], offsets) / ridge + jnp.eye(rank)) / ridge
+        pooled = dot(offsets.mT * both[:, None], offsets) / ridge + jnp.eye(rank)
+        inverse = jax.vmap(factorise, (None, 0))(jnp.linalg.inv, pooled) / ridge
         fisher = dot(dot(gap_along[:, None], inverse)[:, 0], along.T) - pull * jnp.sum(
             dot(offsets, inverse) * offsets, 2
         )

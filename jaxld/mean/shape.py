@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from jaxld._core.blocks import map_rows
-from jaxld._core.linalg import HUGE, divide, dot, normalise, root, squared_norm
+from jaxld._core.linalg import HUGE, divide, dot, factorise, normalise, root, squared_norm
 from jaxld._core.noise import choose, noise
 from jaxld._core.sample import span_of
 from jaxld._core.shapes import Shapes
@@ -40,7 +40,7 @@ def filter_any_shape(
     both = jnp.stack([exact + (widths / units)[None] * (noise(keys[1], x.shape) - 0.5), exact])
     in_columns, basis = jnp.max(jnp.abs(exact) * (units / scales)[None], axis=1), None
     if span_of(dim, count) < dim:  # the rows' Gram matrix is then all that there is to know
-        basis = jnp.linalg.qr(both[0].T)[0]
+        basis = factorise(jnp.linalg.qr, both[0].T)[0]
         both = dot(both, basis)
 
     least = jnp.maximum(weight.sum() / 2, 1 - eps * (1 + effective_count(weight) / DOUBT))

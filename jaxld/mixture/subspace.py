@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxld._core.linalg import Anchored, divide, dot, normalise, root, squared_distances, squared_norm
+from jaxld._core.linalg import Anchored, divide, dot, factorise, normalise, root, squared_distances, squared_norm
 from jaxld._core.new_rows import for_each_row, rows_like
 from jaxld._core.noise import choose
 from jaxld._core.rows import Layout
@@ -86,4 +86,4 @@ def find_subspace(sample: Sample, share: float, key: PRNGKeyArray) -> Subspace:
     origin = centres[jnp.argmax(mass > 0)]
     towards = jnp.where(mass[:, None] > 0, normalise(centres - origin), 0)
     towards = jnp.roll(towards, -jnp.argmax(mass > 0), axis=0)[1:]
-    return Subspace(origin, jnp.linalg.qr(jnp.concatenate([axes, towards]).T)[0].T)
+    return Subspace(origin, factorise(jnp.linalg.qr, jnp.concatenate([axes, towards]).T)[0].T)

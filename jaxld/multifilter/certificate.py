@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxld._core.linalg import dot
+from jaxld._core.linalg import dot, factorise
 from jaxld._core.stage import with_standard_promotion
 from jaxld.multifilter.spectral import Spectrum
 from jaxld.multifilter.subset import Subset
@@ -30,7 +30,7 @@ def certificate(subset: Subset, spectrum: Spectrum, degree: int) -> Float[Array,
 def stretch(tensor: Float[Array, "*dim"], slots: int) -> Float[Array, ""]:
     """The largest squared norm of a symmetric tensor once `slots` of its arguments are fixed at a unit tensor."""
     unfolded = tensor.reshape(len(tensor) ** min(slots, tensor.ndim - slots), -1)
-    return jnp.linalg.eigvalsh(dot(unfolded, unfolded.T))[-1]
+    return factorise(jnp.linalg.eigvalsh, dot(unfolded, unfolded.T))[-1]
 
 
 def displacement(eigenvalue: ArrayLike, offset: ArrayLike, odds: ArrayLike, degree: int) -> Float[Array, ""]:

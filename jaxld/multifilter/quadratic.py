@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxld._core.linalg import factorise
 from jaxld._core.stage import with_standard_promotion
 from jaxld.multifilter.basic import linear_multifilter
 from jaxld.multifilter.subset import Cut, Stage, Subset
@@ -18,6 +19,6 @@ def degree2_homogeneous(subset: Subset, matrix: Float[Array, "dim dim"], degree:
 
     `degree` is that of the certificate which the cut should shrink.
     """
-    values, vectors = jnp.linalg.eigh(matrix)
+    values, vectors = factorise(jnp.linalg.eigh, matrix)
     leading = vectors.T[jnp.argsort(-jnp.abs(values))[:DIRECTIONS]]
     return linear_multifilter(subset, leading, Stage.QUADRATIC, degree=degree)[0]
