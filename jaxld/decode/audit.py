@@ -13,9 +13,8 @@ from jaxld._core.noise import choose
 from jaxld._core.sample import Sample
 from jaxld._core.sharding import replicate
 from jaxld._core.stage import stage
-from jaxld._core.stats import effective_count, gaussian_edge
+from jaxld._core.stats import average, effective_count, gaussian_edge, principal_axes
 from jaxld.fit import HEAVY, SLACK
-from jaxld.multifilter import Subset, Tails, spectral_check
 from jaxld.polynomials import hermite
 
 ROWS = 1024  # drawn from each group
@@ -42,15 +41,13 @@ def failing_scales(
 
 def _scale_if_failing(sample: Sample, weight: Float[Array, " rows"], key: PRNGKeyArray) -> Float[Array, ""]:
     """A group fails if it is round but for one long axis, and is no Gaussian along that. Infinite if it passes."""
-    dim = sample.x.shape[1]
     count = 1 / (1 / ROWS + divide(jnp.ones(()), effective_count(weight)))
-    tails = Tails(jnp.ones(()), count, count, jnp.ones(()), dim)
-    subset = Subset.of(sample.x[choose(weight, ROWS, key)], jnp.full(ROWS, 1 / ROWS), 1.0, 1.0, tails)
-    spectrum = spectral_check(subset, 1, jax.random.fold_in(key, 1))
-    along = dot(subset.y, spectrum.vectors[0])
-    longest = jnp.mean(along**2)
-    scale = root((jnp.mean(squared_norm(subset.y)) - longest) / max(sample.frame.dim - 1, 1))
-    stretched = spectrum.bounds > (SLACK * gaussian_edge(sample.frame.dim, count) * scale) ** 2
+    y, shares = sample.x[choose(weight, ROWS, key)], jnp.full(ROWS, 1 / ROWS)
+    y -= average(y, shares)[None]
+    _, variances, axes = principal_axes(y, shares, jnp.zeros(y.shape[1]), 2, key)
+    along, longest = dot(y, axes[0]), variances[0]
+    scale = root((jnp.mean(squared_norm(y)) - longest) / max(sample.frame.dim - 1, 1))
+    stretched = variances > (SLACK * gaussian_edge(sample.frame.dim, count) * scale) ** 2
     moments = hermite(divide(along, root(longest)), 4)[:, 3:].mean(0)  # a Gaussian's are zero, give or take 1 a row
-    fails = stretched[0] & ~stretched[1] & (jnp.abs(moments).max() > SIGNIFICANT / jnp.sqrt(count)) & (scale > 0)
+    fails = stretched[0] & ~stretched[-1] & (jnp.abs(moments).max() > SIGNIFICANT / jnp.sqrt(count)) & (scale > 0)
     return jnp.where(fails, scale, jnp.inf)

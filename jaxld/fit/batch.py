@@ -20,7 +20,7 @@ ROWS_PER_GROUP = 64  # of the least weight: its mass is then known to an eighth
 PILOT = 512  # rows whose columns are sorted
 GOLDEN = (5**0.5 - 1) / 2  # its multiples spread most evenly round a circle
 SINGLE = 0.1  # of a column's pilot rows; as many of the other rows have values that it lacks (Good and Turing)
-TIED = 0.01  # of a column's pilot rows; fewer ties can be chance
+RARE = 100  # a value that under one row in so many have is no group, and so few repeated rows can be chance
 
 
 class Batch(eqx.Module):
@@ -72,10 +72,12 @@ def take_batch(
 
     # Rows a golden section apart cover the batch evenly, whatever its order and whichever rows are absent.
     rank, chosen = jax.lax.top_k(evidence * (1 + jnp.arange(len(x)) * GOLDEN % 1), min(PILOT, len(x)))
-    pilot, count = sort_rows(jnp.where(rank > 0, x[chosen].T, jnp.inf)).T, jnp.sum(rank > 0)
-    windows = jnp.roll(pilot, -jnp.maximum(count // 8, 1), axis=0) - pilot
+    pilot, count = jnp.column_stack([x[chosen], _hashes(x[chosen])]), jnp.sum(rank > 0)
+    pilot = sort_rows(jnp.where(rank > 0, pilot.T, jnp.inf)).T
+    pilot, repeats = pilot[:, :-1], jnp.sum(jnp.diff(pilot[:, -1]) == 0)
+    windows, runs = (jnp.roll(pilot, -jnp.maximum(count // each, 1), axis=0) - pilot for each in (8, RARE))
     local_scale = jnp.where(windows > 0, windows, jnp.inf).min(0)
-    tied = jnp.sum((pilot[1:] == pilot[:-1]) & (pilot[1:] < jnp.inf) & varies, axis=0).max() > TIED * count
+    tied = jnp.any((runs == 0) & varies) | (repeats > count // RARE)
     widest = jnp.asarray(jnp.inf) if sample.sigma is None else sample.sigma
     columns = jnp.where(varies, 0, first), varies, jnp.where(count > 0, pilot[count // 2], 0), local_scale
     batch = Batch(x, index, weight, evidence, jnp.ones(()), *columns, jnp.asarray(share, float), widest)
@@ -101,7 +103,7 @@ def dequantise(batch: Batch, pilot: Float[Array, "pilot dim"], key: PRNGKeyArray
 
     # Equal rows are copies, and not chance, if each column's ties are about as many as the rows' own.
     present = batch.evidence > 0
-    hashes = jnp.sort(jnp.where(present, dot(batch.x, jnp.sin(jnp.arange(1.0, x.shape[1] + 1) ** 2)), jnp.inf))
+    hashes = jnp.sort(jnp.where(present, _hashes(batch.x), jnp.inf))
     rows, seen = present.sum(dtype=x.dtype), jnp.sum(pilot[:, 0] < jnp.inf, dtype=x.dtype)
     distinct = 1 + jnp.sum((hashes[1:] > hashes[:-1]) & (hashes[1:] < jnp.inf), dtype=x.dtype)
     values = 1 + jnp.sum((pilot[1:] > pilot[:-1]) & (pilot[1:] < jnp.inf), axis=0, dtype=x.dtype).max()
@@ -109,6 +111,10 @@ def dequantise(batch: Batch, pilot: Float[Array, "pilot dim"], key: PRNGKeyArray
     copies = jnp.where((values > expected / 2) & (batch.dim > 2), rows / distinct, 1)
     local_scale = jnp.maximum(jnp.where(batch.local_scale < jnp.inf, batch.local_scale, 0), width.mean(0) / 4)
     return dataclasses.replace(batch, x=x, evidence=batch.evidence / copies, copies=copies, local_scale=local_scale)
+
+
+def _hashes(x: Float[Array, "rows dim"]) -> Float[Array, " rows"]:
+    return dot(x, np.sin(np.arange(1, x.shape[1] + 1, dtype=np.float32) ** 2))
 
 
 def cosines_within(

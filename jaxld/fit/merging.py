@@ -32,7 +32,7 @@ class Rule(NamedTuple):
 class _State(NamedTuple):
     owner: Int[Array, " cells"]
     overlap: Float[Array, "cells cells 2"]  # at the space's temperature, and as it is
-    parted: Bool[Array, "cells cells"]  # and so are the unions, or one doubtful join would bridge them all
+    parted: Bool[Array, "cells cells"]  # until either grows: among many small groups, some valleys are chance
     busy: Bool[Array, ""]
 
 
@@ -84,20 +84,23 @@ def _join(batch: Batch, space: Space, fit: Fit, overlap: Array, rule: Rule, owne
         affinity, partner = peak(jnp.where(allowed, overlap / (count[:, None] * count), 0))
 
         # Pairs that are each other's first choice can be joined at once, in the order that one at a time would give.
-        affinity, first = jax.lax.top_k(jnp.where((partner[partner] == slot) & (slot < partner), affinity, 0), PAIRS)
-        second, label = partner[first], jnp.append(state.owner, slots)[fit.label]
-        forced, tested = forced[first, second], (tested & ~mingled)[first, second]
+        affinity = jnp.where((partner[partner] == slot) & (slot < partner), affinity, 0)
+        forced, tested = forced[slot, partner], (tested & ~mingled)[slot, partner]
+        doubtful = (affinity > 0) & ~forced & (tested | (batch.widest < jnp.inf))
+        first = jax.lax.top_k(jnp.where(doubtful, affinity, 0), PAIRS)[1]
 
         def are_apart() -> Array:
-            valley, separation, spread = compare(batch, space, label == jnp.stack([first, second])[..., None])
-            return ~forced & (tested & (valley | (separation > rule.separation)) | (spread > SLACK * batch.widest))
+            members = jnp.append(state.owner, slots)[fit.label] == jnp.stack([first, partner[first]])[..., None]
+            valley, separation, spread = compare(batch, space, members)
+            return tested[first] & (valley | (separation > rule.separation)) | (spread > SLACK * batch.widest)
 
-        apart = jax.lax.cond(affinity[0] > 0, are_apart, lambda: forced)
-        joined = (affinity > 0) & ~apart & (~forced | (jnp.arange(PAIRS) == 0))
-        went = slot.at[jnp.where(joined, second, slots)].set(first, mode="drop")
-        parted = state.parted.at[first, second].max((affinity > 0) & apart)
-        parted = pooled(went, (parted | parted.T).astype(float)) > 0
-        return _State(went[state.owner], pooled(went, state.overlap), parted, affinity[0] > 0)
+        apart, chosen = jax.lax.cond(doubtful.any(), are_apart, lambda: doubtful[first]), slot[:, None] == first
+        joined = jnp.where(doubtful, jnp.any(chosen & ~apart, axis=1), ~forced | (slot == jnp.argmax(affinity)))
+        joined &= affinity > 0
+        went = jnp.where(joined[partner] & (partner[partner] == slot), partner, slot)
+        parted = (doubtful & jnp.any(chosen & apart, axis=1))[:, None] & (partner[:, None] == slot)
+        parted = (state.parted | parted | parted.T) & ~joined[went] & ~joined[went, None]
+        return _State(went[state.owner], pooled(went, state.overlap), parted, affinity.max() > 0)
 
     # Where the overlap underflows, the distance still says which pair a required count should join.
     centres, counts = fit.cells.centres - space.rows.pivot, fit.cells.counts

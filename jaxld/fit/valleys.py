@@ -15,6 +15,8 @@ SIGNIFICANT = 2.5  # standard errors, for the deepest of a few dozen overlapping
 BINS = 42  # across twice the gap between two centres
 WINDOWS = 2, 5  # bins to each side: a quarter of the gap, and a half
 NESTED = 1.5  # the ratio of variances from which one group may lie inside the other
+ALIKE = 8  # rows for each dimension, by which two groups' covariances are drawn to their pooled one
+GENTLEST = 0.25  # of the mean squared slope; a smaller one would open a valley at the bend of a curved class
 
 
 class Comparison(NamedTuple):
@@ -24,9 +26,9 @@ class Comparison(NamedTuple):
 
 
 def compare(batch: Batch, space: Space, members: Bool[Array, "2 pairs rows"]) -> Comparison:
-    """A valley may lie along Fisher's direction, or outwards from the tighter group.
+    """A valley may lie along the boundary between two groups, or outwards from the tighter one.
 
-    Each row's own pull on the centres is taken out, since in many dimensions that alone would open one.
+    Each row's own pull on the fit is taken out, since in many dimensions that alone would open one.
     """
     rows, own = space.rows, members * batch.evidence
     count = jnp.maximum(own.sum(2, keepdims=True), 2)
@@ -36,36 +38,65 @@ def compare(batch: Batch, space: Space, members: Bool[Array, "2 pairs rows"]) ->
     squares = jnp.maximum(squared_norm(centres)[..., None] + rows.lengths - 2 * products, 0)
     pull = batch.evidence * batch.copies * jnp.where(second, 1 / (count[1] - 1), -1 / (count[0] - 1))
     from_own, gap = jnp.where(second, squares[1], squares[0]), centres[1] - centres[0]
-    fisher = along_gap = products[1] - products[0] - pull * from_own
+    margin = fisher = along_gap = products[1] - products[0] - pull * from_own
 
-    if rank := len(space.basis):
-        along, middles = space.along, dot(centres, space.basis.T)
-        offsets, gap_along = along - jnp.where(second[..., None], *middles[::-1, :, None]), middles[1] - middles[0]
-        lengths = squared_norm(offsets)
-        ridge = (jnp.sum(both * lengths, axis=1) / together + 1e-24)[:, None, None]  # a round row for each dimension
-        pooled = dot(offsets.mT * both[:, None], offsets) / ridge + jnp.eye(rank)
-        inverse = jax.vmap(factorise, (None, 0))(jnp.linalg.inv, pooled) / ridge
-        fisher = dot(dot(gap_along[:, None], inverse)[:, 0], along.T) - pull * jnp.sum(
-            dot(offsets, inverse) * offsets, 2
-        )
-        across = along_gap - dot(gap_along, along.T) + pull * lengths
-        fisher += across * divide(space.residual_dim, jnp.sum(both * (from_own - lengths), axis=1, keepdims=True))
+    if len(space.basis):
+        middles = dot(centres, space.basis.T)
+        offsets = space.along.T - jnp.where(second[:, None], *middles[::-1, ..., None])
+        lengths, gap_along = jnp.sum(offsets**2, axis=1), middles[1] - middles[0]
+        across = along_gap - dot(gap_along, space.along.T) + pull * lengths
+        across -= jnp.sum(shares * across, axis=(0, 2))[:, None] / 2
+        across *= divide(space.residual_dim * together, jnp.sum(both * (from_own - lengths), axis=1))[:, None]
+        fisher, bend, slope = jax.vmap(_log_odds, (0, 0, 1, 0, None))(offsets, gap_along, own, pull, batch.copies)
+        fisher, margin = fisher + across, (fisher + across + bend) / slope
 
     variances = jnp.sum(shares * squares, axis=2, keepdims=True)
     swap, nested = variances[1] < variances[0], variances.max(0) > NESTED * variances.min(0)
     outwards = jnp.where(swap, squares[1], squares[0]) * jnp.where(second == swap, 1 + jnp.abs(pull), 1) ** 2
-    places = jnp.stack([fisher, jnp.where(swap, -1, 1) * jnp.log(outwards + 1e-30), along_gap])
+    places = jnp.stack([margin, jnp.where(swap, -1, 1) * jnp.log(outwards + 1e-30), fisher, along_gap])
     ends = jnp.sum(shares[:, None] * places, axis=3, keepdims=True)
-    within = jnp.sum(both * (places - jnp.where(second, ends[1], ends[0])) ** 2, axis=2) / together
+    within = jnp.sum(both * (places - jnp.where(second, ends[1], ends[0]))[2:] ** 2, axis=2) / together
     depths = jax.vmap(jax.vmap(_depth), (0, None))(divide(places - ends[0], ends[1] - ends[0])[:2], both)
 
-    part, distance = count[0, :, 0] / together, jnp.maximum(ends[1] - ends[0], 0)[..., 0]
+    part, distance = count[0, :, 0] / together, jnp.maximum(ends[1] - ends[0], 0)[2:, :, 0]
     bar = SIGNIFICANT + 1 / space.dim**2  # on a line, cells settle on either side of every chance dip
     return Comparison(
         valley=(depths[0] > bar) | ((depths[1] > bar) & nested[:, 0]),
         separation=divide(distance[0], root(within[0])),
-        spread=root(divide(within[2] + part * (1 - part) * distance[2] ** 2, squared_norm(gap))),
+        spread=root(divide(within[1] + part * (1 - part) * distance[1] ** 2, squared_norm(gap))),
     )
+
+
+def _log_odds(
+    offsets: Float[Array, "rank rows"],
+    gap: Float[Array, " rank"],
+    own: Float[Array, "2 rows"],
+    pull: Array,
+    copies: Array,
+) -> tuple[Array, Array, Array]:
+    """Of two Gaussians, to first order in their covariances' difference: Fisher's term, the bend, and the slope.
+
+    Log odds over their slope are about the distance from the boundary. `offsets` are from each row's own centre.
+    """
+    identity, count = jnp.eye(len(gap)), jnp.maximum(own.sum(1), 2)
+    scatters = dot(offsets * own[:, None], offsets.T)
+    ridge = jnp.trace(scatters.sum(0)) / count.sum() + 1e-24  # a round row for each dimension
+    variances, axes = factorise(jnp.linalg.eigh, (scatters.sum(0) + ridge * identity) / count.sum())
+    whitener = axes.T * jax.lax.rsqrt(jnp.maximum(variances, ridge / count.sum()))[:, None]
+    voices = jnp.array([-1, 1]) / (count + ALIKE * len(gap))
+    excess = dot(dot(whitener, scatters), whitener.T) - count[:, None, None] * identity
+    difference, gap, offsets = (
+        jnp.sum(voices[:, None, None] * excess, axis=0),
+        dot(whitener, gap),
+        dot(whitener, offsets),
+    )
+
+    lengths, places = jnp.sum(offsets**2, axis=0), offsets + jnp.sign(pull) / 2 * gap[:, None]
+    turn = dot(difference, places)
+    bend = jnp.sum(turn * places, axis=0) - jnp.trace(difference) - copies * dot(voices, own) * lengths**2
+    slopes = jnp.sum((gap[:, None] + turn) ** 2, axis=0)
+    slope = jnp.sqrt(slopes + GENTLEST * dot(own.sum(0), slopes) / count.sum() + 1e-24)
+    return dot(gap, places) - pull * lengths, bend / 2, slope
 
 
 def _depth(place: Float[Array, " rows"], evidence: Float[Array, " rows"]) -> Float[Array, ""]:
