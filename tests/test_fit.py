@@ -16,7 +16,7 @@ from jaxld._core.rows import read_rows
 from jaxld._core.sample import take_sample
 from jaxld._core.stage import with_standard_promotion
 from jaxld.fit.batch import take_batch
-from jaxld.fit.cells import TAILS, fit_cells
+from jaxld.fit.cells import STRENGTHS, TAILS, fit_cells
 from jaxld.fit.space import Space
 
 THIRDS = np.arange(ROWS) % 3
@@ -33,15 +33,14 @@ def assert_classes(x, truth, least=0.97, **options):
     return found
 
 
-def left_out_by_hand(x, shaped):
-    """Each row's score from a fit to the others. Only the prior is fitted with the row left in."""
+def left_out_by_hand(x, strength):
+    """Each row's score from a fit to the others. Only the sphere's own size is fitted with the row left in."""
     (count, dim), scores = x.shape, []
     size = x.var(0, ddof=1).mean()
-    strength = 1 / max(np.var(np.linalg.eigvalsh(np.cov(x.T)) / size) / (dim + 1) - 1 / (count - 1), 1e-6)
     for i in range(count):
         rest = np.delete(x, i, 0)
         scatter, freedom = np.cov(rest.T) * (count - 2), TAILS * dim
-        if not shaped:
+        if strength is None:
             shape = np.trace(scatter) / (dim * (count - 2)) * np.eye(dim)
         else:
             shape = (scatter + strength * size * np.eye(dim)) / (count - 2 + strength)
@@ -64,7 +63,8 @@ def test_the_objective_is_the_density_with_each_row_left_out(shaped, stretch):
             space = space.with_shapes(batch, jnp.zeros((1, DIM)), jnp.zeros(256, int), KEY)
         return fit_cells(batch, space, (jnp.arange(256) < 60)[None] * 1.0)[1][0, :60] - DIM * jnp.log(sample.frame.unit)
 
-    np.testing.assert_allclose(scores(x), left_out_by_hand(x[:60].astype(float), shaped), atol=0.03)
+    options = [left_out_by_hand(x[:60].astype(float), s) for s in (DIM * np.array(STRENGTHS) if shaped else [None])]
+    np.testing.assert_allclose(scores(x), max(options, key=np.sum), atol=0.03)
 
 
 def test_shapes_keep_parallel_classes_apart():

@@ -1,7 +1,7 @@
 """The model of one cell, and the objective: each row's predictive density with that row left out of the fit.
 
 A cell is a Student-t with covariance (S + strength s I) / (count + strength), where S is its scatter and s its size.
-The strength is infinite for rows that look round. The objective cannot be won by collapsing on a few rows.
+The objective picks the strength, and an infinite one gives a sphere. It cannot be won by collapsing on a few rows.
 """
 
 import math
@@ -18,6 +18,7 @@ from jaxld.fit.space import FLAT, Space
 
 HEAVY = 0.7  # of the least weight: 2.4 deviations short of it, in a batch
 FEWEST = 2.5  # rows; two left in must give a centre and a spread
+STRENGTHS = (0.25, 1.0, 4.0, 16.0, 1e6)  # rows for each dimension
 TAILS = 4.0  # degrees of freedom for each dimension: about what measured classes have
 REACH = 5  # deviations of a cell's own distances
 SLACK = 1.25  # times sigma: what sampling, and a measured class's skew, add to a spread
@@ -147,7 +148,7 @@ def _shaped(
     tails: ArrayLike,
     widest: ArrayLike,
 ) -> tuple[Array, ...]:
-    """Log densities, squared Mahalanobis and plain distances, axes and variances."""
+    """Log densities, squared Mahalanobis and plain distances, axes and variances, at the best strength."""
     own, count, left_out, rest = evidence
     # All cells share each product, so one factor stays uncentred. A column of ones then gives the correction.
     (cells, rank), lifted = middles.shape, jnp.pad(along, ((0, 0), (0, 1)), constant_values=1)
@@ -157,26 +158,29 @@ def _shaped(
     turns = jnp.concatenate([axes.mT, -dot(axes.mT, middles[..., None])], axis=2)
     coordinates = dot(turns.reshape(cells * rank, -1), lifted.T).reshape(cells, rank, -1)
     values, dim = jnp.maximum(values, 0), jnp.maximum(dim, 1)
-    strength = _strength(values, count, dim)
-    total, size = count - 1 + strength, (values.sum(1, keepdims=True) / (count - 1) + floor) / dim
-    shrunk = jnp.maximum(jnp.minimum((values + strength * size) / total, widest**2), floor / dim)
-    # Axes that the basis lacks have the least variance, and are no part of the volume.
-    volume = jnp.log(shrunk).sum(1, keepdims=True) - (rank - dim) * jnp.log(shrunk[:, :1])
-    squares = jnp.minimum(jnp.sum(coordinates**2 / shrunk[..., None], axis=1), 1e30)
+    size = (values.sum(1, keepdims=True) / (count - 1) + floor) / dim
 
-    # Sherman and Morrison: leaving a row out shrinks the scatter by the factor `kept` in its direction alone.
-    growth, scale = count / rest, (1 + 1 / rest) * total / (rest - 1 + strength)
-    kept = jnp.maximum(1 - left_out * growth * squares / total, FLAT)
-    distances = growth**2 * squares / (kept * scale)
-    freedom = jnp.minimum(tails * jnp.maximum(dim, 2), count + strength)
-    scores = _student(distances, volume + jnp.log(kept) + dim * jnp.log(scale), dim, freedom)
-    return scores, distances, jnp.sum(coordinates**2, axis=1), axes, shrunk
+    def shrunk(strength: Array) -> Array:
+        return jnp.maximum(jnp.minimum((values + strength * size) / (count - 1 + strength), widest**2), floor / dim)
 
+    def predict(squares: Array, strength: Array, left_out: ArrayLike, rest: Array) -> tuple[Array, Array]:
+        # Axes that the basis lacks have the least variance, and are no part of the volume.
+        logs, total, growth = jnp.log(shrunk(strength)), count - 1 + strength, count / rest
+        volume = logs.sum(-1, keepdims=True) - (rank - dim) * logs[..., :1]
+        # Sherman and Morrison: leaving a row out shrinks the scatter by the factor `kept` in its direction alone.
+        kept = jnp.maximum(1 - left_out * growth * squares / total, FLAT)
+        scale = (1 + 1 / rest) * total / (rest - 1 + strength)
+        distances = growth**2 * squares / (kept * scale)
+        freedom = jnp.minimum(tails * jnp.maximum(dim, 2), count + strength)
+        return _student(distances, volume + jnp.log(kept) + dim * jnp.log(scale), dim, freedom), distances
 
-def _strength(values: Float[Array, "cells rank"], count: Array, dim: Array) -> Float[Array, "cells 1"]:
-    """By the method of moments. The prior and the sample each scatter the eigenvalues by (dim + 1) / their rows."""
-    dispersion = dim * squared_norm(divide(values, values.sum(1, keepdims=True)))[:, None] - 1
-    return 1 / jnp.maximum(dispersion / (dim + 1) - 1 / (count - 1), 1e-6)
+    # The strength is the best for a row at the mean squared distance, which the eigenvalues alone give.
+    strengths = dim * jnp.array(STRENGTHS)
+    options = strengths[:, None, None]
+    typical = jnp.sum(values / shrunk(options), axis=2, keepdims=True) / count
+    strength = strengths[predict(typical, options, 1, count - 1)[0].argmax(0)]
+    squares = jnp.minimum(jnp.sum(coordinates**2 / shrunk(strength)[..., None], axis=1), 1e30)
+    return *predict(squares, strength, left_out, rest), jnp.sum(coordinates**2, axis=1), axes, shrunk(strength)
 
 
 def _student(distances: Array, log_volume: Array, dim: Array, freedom: Array) -> Array:

@@ -51,7 +51,9 @@ def compare(batch: Batch, space: Space, members: Bool[Array, "2 pairs rows"]) ->
         fisher, margin = fisher + across, (fisher + across + bend) / slope
 
     variances = jnp.sum(shares * squares, axis=2, keepdims=True)
-    swap, nested = variances[1] < variances[0], variances.max(0) > NESTED * variances.min(0)
+    swap, widest = variances[1] < variances[0], variances.max(0)[:, 0]
+    # Side by side, two slabs of one Gaussian would show a step outwards, where the tighter one ends on both sides.
+    nested = (widest > NESTED * variances.min(0)[:, 0]) & (widest > squared_norm(gap))
     outwards = jnp.where(swap, squares[1], squares[0]) * jnp.where(second == swap, 1 + jnp.abs(pull), 1) ** 2
     places = jnp.stack([margin, jnp.where(swap, -1, 1) * jnp.log(outwards + 1e-30), fisher, along_gap])
     ends = jnp.sum(shares[:, None] * places, axis=3, keepdims=True)
@@ -61,7 +63,7 @@ def compare(batch: Batch, space: Space, members: Bool[Array, "2 pairs rows"]) ->
     part, distance = count[0, :, 0] / together, jnp.maximum(ends[1] - ends[0], 0)[2:, :, 0]
     bar = SIGNIFICANT + 1 / space.dim**2  # on a line, cells settle on either side of every chance dip
     return Comparison(
-        valley=(depths[0] > bar) | ((depths[1] > bar) & nested[:, 0]),
+        valley=(depths[0] > bar) | ((depths[1] > bar) & nested),
         separation=divide(distance[0], root(within[0])),
         spread=root(divide(within[1] + part * (1 - part) * distance[1] ** 2, squared_norm(gap))),
     )
