@@ -60,8 +60,10 @@ def test_the_objective_is_the_density_with_each_row_left_out(shaped, stretch):
         batch = take_batch(sample, 0.1, None, 256, KEY)[0]
         space = Space.round(batch, jnp.ones(DIM))
         if shaped:
-            space = space.with_shapes(batch, jnp.zeros((1, DIM)), jnp.zeros(256, int), KEY)
-        return fit_cells(batch, space, (jnp.arange(256) < 60)[None] * 1.0)[1][0, :60] - DIM * jnp.log(sample.frame.unit)
+            space = space.with_shapes(batch, jnp.zeros((1, DIM)), jnp.zeros(256, int), jnp.zeros(1, int), KEY)
+        return fit_cells(batch, space, (jnp.arange(256) < 60)[None] * 1.0, TAILS, False)[1][0, :60] - DIM * jnp.log(
+            sample.frame.unit
+        )
 
     options = [left_out_by_hand(x[:60].astype(float), s) for s in (DIM * np.array(STRENGTHS) if shaped else [None])]
     np.testing.assert_allclose(scores(x), max(options, key=np.sum), atol=0.03)

@@ -11,7 +11,7 @@ from jaxld._core.linalg import divide, dot, normalise, root, squared_distances
 from jaxld._core.noise import noise
 from jaxld._core.stage import stage
 from jaxld.fit.batch import GOLDEN, Batch, cosines_within
-from jaxld.fit.cells import fit_cells
+from jaxld.fit.cells import TAILS, fit_cells
 from jaxld.fit.em import Fit, cost_of_cell, handicap
 from jaxld.fit.space import Space
 
@@ -113,7 +113,7 @@ def _propose(
         owned = jnp.where(held, 1, jnp.where(i > 0, jax.nn.sigmoid(odds), 0))
         # The first starts on all of the background's rows, which may be one wide group.
         owned = jnp.where(first & (i == 0) & (each[:, None] == 0), fit.label == fit.slots, owned)
-        cells, scores = fit_cells(batch, space, owned)
+        cells, scores = fit_cells(batch, space, owned, TAILS, True)
         return jnp.where(batch.evidence > 0, scores - fit.total, -jnp.inf), cells.mass
 
     # In many dimensions tight junk is nearer to a row than its own group is. So a seed passes over rows that are far

@@ -59,7 +59,7 @@ class _Evidence(NamedTuple):
 
 
 def fit_cells(
-    batch: Batch, space: Space, responsibilities: Float[Array, "cells rows"], tails: ArrayLike = TAILS
+    batch: Batch, space: Space, responsibilities: Float[Array, "cells rows"], tails: ArrayLike, selective: ArrayLike
 ) -> tuple[Cells, Float[Array, "cells rows"]]:
     """The cells with these rows, and each row's left-out log density times the cell's count."""
     own, rows, rank = responsibilities * batch.evidence, space.rows, len(space.basis)
@@ -74,7 +74,7 @@ def fit_cells(
     axes, variances = jnp.zeros((len(own), 0, 0)), jnp.zeros((len(own), 0))
     if rank:
         middles = dot(centres - rows.pivot, space.basis.T)
-        shape = _shaped(space.along, middles, evidence, floor, space.rank, tails, SLACK * batch.widest)
+        shape = _shaped(space.along, middles, evidence, floor, space.rank, tails, SLACK * batch.widest, selective)
         scores, distances, along, axes, variances = shape
         squares = jnp.maximum(squares - along, FLAT * squares)
         mean_square = evidence.mean(squares)
@@ -98,7 +98,7 @@ def shrunk_axes(
 ) -> tuple[Float[Array, "rank rank"], Float[Array, " rank"]]:
     """One cell's axes, as columns, and their variances, from its rows' offsets about their centre."""
     own, rank = _Evidence.of(evidence[None], jnp.maximum(evidence.sum(), FEWEST).reshape(1, 1), 1), len(offsets)
-    limits = jnp.full((1, 1), 1e-12), jnp.asarray(rank, float), TAILS, jnp.inf
+    limits = jnp.full((1, 1), 1e-12), jnp.asarray(rank, float), TAILS, jnp.inf, False
     *_, axes, variances = _shaped(offsets.T, jnp.zeros((1, rank)), own, *limits)
     return axes[0], variances[0]
 
@@ -147,6 +147,7 @@ def _shaped(
     dim: Array,
     tails: ArrayLike,
     widest: ArrayLike,
+    selective: ArrayLike,
 ) -> tuple[Array, ...]:
     """Log densities, squared Mahalanobis and plain distances, axes and variances, at the best strength."""
     own, count, left_out, rest = evidence
@@ -175,10 +176,11 @@ def _shaped(
         return _student(distances, volume + jnp.log(kept) + dim * jnp.log(scale), dim, freedom), distances
 
     # The strength is the best for a row at the mean squared distance, which the eigenvalues alone give.
-    strengths = dim * jnp.array(STRENGTHS)
+    # A cell that is still choosing its rows is flattered by leaving one out, so that row's nearest goes with it.
+    strengths, omitted = dim * jnp.array(STRENGTHS), jnp.add(1.0, selective)
     options = strengths[:, None, None]
     typical = jnp.sum(values / shrunk(options), axis=2, keepdims=True) / count
-    strength = strengths[predict(typical, options, 1, count - 1)[0].argmax(0)]
+    strength = strengths[predict(typical, options, omitted, jnp.maximum(count - omitted, 1.01))[0].argmax(0)]
     squares = jnp.minimum(jnp.sum(coordinates**2 / shrunk(strength)[..., None], axis=1), 1e30)
     return *predict(squares, strength, left_out, rest), jnp.sum(coordinates**2, axis=1), axes, shrunk(strength)
 

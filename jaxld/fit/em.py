@@ -116,7 +116,7 @@ def _em_step(batch: Batch, space: Space, fit: Fit, tails: ArrayLike, selective: 
         owned, old = fit._replace(cells=tables[0], scores=tables[1]).responsibilities(block=block), tables
 
         def refitted() -> tuple[Cells, Array]:
-            cells, scores = fit_cells(batch, space, owned, tails)
+            cells, scores = fit_cells(batch, space, owned, tails, selective)
             return cells, scores - selective * handicap(batch, space, cells.mass)[:, None]
 
         def as_before() -> tuple[Cells, Array]:

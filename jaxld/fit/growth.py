@@ -48,9 +48,11 @@ def grow(batch: Batch, learn_units: ArrayLike, slots: int, most_slots: int, key:
     return repeat(lambda state: state[2].going, one_round, start)[:2]
 
 
-def take_shapes(batch: Batch, space: Space, fit: Fit, key: PRNGKeyArray) -> tuple[Space, Fit]:
+def take_shapes(
+    batch: Batch, space: Space, fit: Fit, owner: Int[Array, " cells"], key: PRNGKeyArray
+) -> tuple[Space, Fit]:
     """Let each sphere take its own shape. Proposals with shapes then part the classes that one sphere had covered."""
-    space, fit = _with_shapes(batch, space, fit, key)
+    space, fit = _with_shapes(batch, space, fit, owner, key)
 
     def one_round(state: tuple[Fit, Any]) -> tuple[Fit, Any]:
         fit, turn = state
@@ -100,6 +102,6 @@ def _widened(fit: Fit, tally: _Tally, slots: int) -> tuple[Fit, _Tally]:
 
 
 @stage()
-def _with_shapes(batch: Batch, space: Space, fit: Fit, key: PRNGKeyArray) -> tuple[Space, Fit]:
-    space = space.with_shapes(batch, fit.cells.centres, fit.label, key)
+def _with_shapes(batch: Batch, space: Space, fit: Fit, owner: Array, key: PRNGKeyArray) -> tuple[Space, Fit]:
+    space = space.with_shapes(batch, fit.cells.centres, fit.label, owner, key)
     return space, fit.in_space(space)

@@ -18,6 +18,7 @@ from jaxld.fit.valleys import compare
 PAIRS = 8  # tested at a time
 TOUCHING = 0.002  # of the lighter group's rows; with less overlap, the valley is plain without a test
 MINGLED = 0.2  # two like Gaussians that overlap more have no valley; a dip in their rows is a third cell's doing
+LINKAGE = 1.25  # 1 is average linkage; with more, small groups join first, and valleys are sought between whole ones
 REFUSALS = 4  # a group that valleys part from so many of its nearest is not tested against farther ones
 
 
@@ -81,7 +82,7 @@ def _join(batch: Batch, space: Space, fit: Fit, overlap: Array, rule: Rule, owne
         allowed = mingled | ((overlap >= TOUCHING * fewer) & ~state.parted & ~(tested & retired[:, None] & retired))
         forced = (lighter >= HEAVY * batch.share) & jnp.greater(rule.required, 0)
         allowed = jnp.where(forced, spare > 0, allowed) & (lighter > 0) & (slot[:, None] != slot)
-        affinity, partner = peak(jnp.where(allowed, overlap / (count[:, None] * count), 0))
+        affinity, partner = peak(jnp.where(allowed, overlap / jnp.outer(count**LINKAGE, count**LINKAGE), 0))
 
         # Pairs that are each other's first choice can be joined at once, in the order that one at a time would give.
         affinity = jnp.where((partner[partner] == slot) & (slot < partner), affinity, 0)

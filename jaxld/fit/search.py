@@ -100,7 +100,7 @@ def search(
         return found
 
     def with_shapes() -> Gaussians:
-        space, fit = take_shapes(batch, best.space, best.fit, key)
+        space, fit = take_shapes(batch, best.space, best.fit, best.owner, key)
         return classes(space, fit, overlap_of(batch, space, fit), least, _singletons(fit), audit)
 
     has_units = sample.sigma is None and sample.frame.basis is None

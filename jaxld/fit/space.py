@@ -57,7 +57,7 @@ class Space(eqx.Module):
         return Space.round(batch, balanced(batch, self.units * factors))
 
     def with_shapes(
-        self, batch: Batch, centres: Float[Array, "cells dim"], label: Int[Array, " rows"], key: PRNGKeyArray
+        self, batch: Batch, centres: Array, label: Int[Array, " rows"], owner: Int[Array, " cells"], key: PRNGKeyArray
     ) -> "Space":
         """With the axes along which the cells' rows vary most. Only directions count, so no far row can steer them."""
         y, count, dim = self.rows.points, len(centres), batch.x.shape[1]
@@ -74,7 +74,8 @@ class Space(eqx.Module):
         # The log of a chi-square has variance 2 / dim. Measured residuals vary as if they had far fewer dimensions.
         left = jnp.maximum(1 - squared_norm(dot(directions[: len(y)], basis.T)), FLAT)
         logs = jnp.log(left * squared_norm(within) + 1e-30)
-        logs -= divide(sum_by_label(evidence * logs, label, count), sum_by_label(evidence, label, count))[label]
+        group = owner[label]  # a group's cells have sorted its rows by their residuals, and so would hide that
+        logs -= divide(sum_by_label(evidence * logs, group, count), sum_by_label(evidence, group, count))[group]
         seen = jnp.clip(divide(2 * evidence.sum(), dot(evidence, logs**2)), 1, batch.dim - space.rank)
         residual_dim = jnp.where(space.rank < RANK, 0, seen)
         background = log_densities(batch, self.rows, space.rank + residual_dim)
