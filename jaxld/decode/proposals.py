@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from jaxld._core.linalg import root
-from jaxld._core.sample import Sample
+from jaxld._core.blocks import map_rows
+from jaxld._core.linalg import peak, root
+from jaxld._core.sample import Sample, draw
 from jaxld._core.shapes import gate
 from jaxld._core.stage import stage
 from jaxld._core.stats import widest_spread
@@ -16,6 +17,7 @@ from jaxld.fit import HEAVY, Groups
 
 TIGHT = 1.3  # times sigma; a measured class spreads a little more than its nominal bound
 FULL = 0.9  # of alpha; above the tightest scale chance unions of junk abound, so a group must show nearly all of it
+MEASURED = 2**15  # rows; a guess of sigma must allow for what its rows could hide, and every radius grows with it
 
 
 @stage()
@@ -32,8 +34,9 @@ def propose(
     unions = unions._replace(mass=jnp.where(unions.mass > 1.1 * groups.averages.mass, unions.mass, 0))
     means, variances, mass = jax.tree.map(lambda *halves: jnp.concatenate(halves), groups.averages, unions)
 
-    batch = sample.subsample(groups.indices, groups.weight)
-    x, weight, label = batch.x, batch.weight, jnp.minimum(classes.label[: len(groups.indices)], slots)
+    index, weight, label = _labelled_rows(sample, groups, key)
+    batch = sample.subsample(index, weight)
+    x, weight = batch.x, batch.weight
     labels = jnp.stack([label, jnp.append(parent, slots)[label]])
     if sample.sigma is None:  # any group may lie among the rows that none explains
         unexplained = jnp.append(jnp.maximum(mass[:slots], mass[slots:][parent]), 0)[label] < FULL * alpha
@@ -68,4 +71,14 @@ def propose(
         steered,
     )
     explained = jnp.append(valid[:slots] | valid[slots:][parent], False)[label]
-    return entries, guesses, jnp.zeros(len(sample.x)).at[groups.indices].max(jnp.where(explained, 0, weight))
+    return entries, guesses, jnp.zeros(len(sample.x)).at[index].max(jnp.where(explained, 0, weight))
+
+
+def _labelled_rows(sample: Sample, groups: Groups, key: PRNGKeyArray) -> tuple[Array, Array, Array]:
+    """Indices, weights and groups. The search's own batch will do, unless sigma is to be guessed from it."""
+    classes, size = groups.classes, len(groups.indices)
+    if sample.sigma is not None or size >= min(len(sample.x), MEASURED):
+        return groups.indices, groups.weight, jnp.minimum(classes.label[:size], len(classes.mass))
+    index, weight, _ = draw(sample.weight, MEASURED, jax.random.fold_in(key, 2))
+    top, label = map_rows(lambda x: peak(classes.scores(x)), sample.x[index], width=len(classes.mass))
+    return index, weight, jnp.where(top > -jnp.inf, label, len(classes.mass))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxld._core.blocks import sum_by_label, sum_rows
-from jaxld._core.linalg import Anchored, divide, dot, peak, squared_distances, squared_norm
+from jaxld._core.linalg import divide, peak, squared_norm
 from jaxld._core.rows import Rows
 from jaxld._core.sample import Frame
 from jaxld._core.stage import stage
@@ -44,7 +44,7 @@ def average(rows: Rows, frame: Frame, classes: Gaussians, width: int) -> tuple[G
 
     def term(weight: Array, x: Array) -> tuple[Array, ...]:
         x, weight = frame.clean(x, weight)
-        scores = _scores(classes, frame.project(jax.lax.stop_gradient(x)))
+        scores = classes.scores(frame.project(jax.lax.stop_gradient(x)))
 
         def next_best(scores: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
             top, label = peak(scores)
@@ -64,19 +64,3 @@ def average(rows: Rows, frame: Frame, classes: Gaussians, width: int) -> tuple[G
     mass, first, second = sum_rows(term, rows.weight, rows.x, width=max(frame.dim, width))
     move = divide(first, mass[:, None])
     return classes, Averages(pivots + move, jnp.maximum(divide(second, mass) - squared_norm(move), 0) / frame.dim, mass)
-
-
-def _scores(classes: Gaussians, x: Float[Array, "rows dim"]) -> Float[Array, "slots rows"]:
-    """Log densities times masses, up to a constant; minus infinity beyond a threshold."""
-    shapes, live = classes.shapes, classes.mass > 0
-    centres, y = classes.centres / shapes.units, x / shapes.units
-    variances = jnp.maximum(shapes.residuals, squared_norm(shapes.axes).max(1, initial=0)) * classes.sigmas**2
-    squares = squared_distances(centres, Anchored.at(centres[0], y), jnp.where(live, 256 * variances, jnp.inf))
-
-    def in_shape() -> Array:
-        return shapes.distances(squares, dot(y, shapes.basis.T) - dot(centres, shapes.basis.T)[:, None])
-
-    squares = jax.lax.cond(shapes.rank > 0, in_shape, lambda: squares / shapes.residuals[:, None])
-    heights = jnp.log(classes.mass) - shapes.log_volumes(classes.sigmas)
-    scores = heights[:, None] - squares / (2 * classes.sigmas[:, None] ** 2)
-    return jnp.where(live[:, None] & (squares <= classes.thresholds[:, None] ** 2), scores, -jnp.inf)

@@ -3,11 +3,12 @@
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxld._core.blocks import sum_by_label
-from jaxld._core.linalg import divide, root
+from jaxld._core.linalg import Anchored, divide, dot, root, squared_distances, squared_norm
 from jaxld._core.shapes import Shapes, gate
 from jaxld._core.stage import stage
 from jaxld.fit.batch import Batch
@@ -32,6 +33,21 @@ class Gaussians(NamedTuple):
 
     def first(self, count: int) -> "Gaussians":
         return self._make([*(table[:count] for table in self[:5]), self.shapes.take(slice(count)), self.label])
+
+    def scores(self, x: Float[Array, "rows dim"]) -> Float[Array, "slots rows"]:
+        """Log densities times masses, up to a constant; minus infinity beyond a threshold."""
+        shapes, live = self.shapes, self.mass > 0
+        centres, y = self.centres / shapes.units, x / shapes.units
+        variances = jnp.maximum(shapes.residuals, squared_norm(shapes.axes).max(1, initial=0)) * self.sigmas**2
+        squares = squared_distances(centres, Anchored.at(centres[0], y), jnp.where(live, 256 * variances, jnp.inf))
+
+        def in_shape() -> Array:
+            return shapes.distances(squares, dot(y, shapes.basis.T) - dot(centres, shapes.basis.T)[:, None])
+
+        squares = jax.lax.cond(shapes.rank > 0, in_shape, lambda: squares / shapes.residuals[:, None])
+        heights = jnp.log(self.mass) - shapes.log_volumes(self.sigmas)
+        scores = heights[:, None] - squares / (2 * self.sigmas[:, None] ** 2)
+        return jnp.where(live[:, None] & (squares <= self.thresholds[:, None] ** 2), scores, -jnp.inf)
 
 
 @stage("dim")
