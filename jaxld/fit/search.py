@@ -86,8 +86,9 @@ def search(
         return Spheres(*check(batch, space, fit, owner), overlap, owner)
 
     def classes(space: Space, fit: Fit, overlap: Overlap, least: float, owner: Any, audit: Any = None) -> Gaussians:
-        rule = Rule(least, separation, count or 0)
-        owner = join(batch, space, fit, overlap, rule, owner) if count or least else owner
+        rule = Rule(least, separation, 0)
+        owner = join(batch, space, fit, overlap, rule, owner) if least else owner
+        owner = join(batch, space, fit, overlap, rule._replace(required=count), owner) if count else owner
         if audit and (found := audit(*_labelled(sample, batch, fit, owner), fit.slots)) is not None:
             fit = _with_groups(batch, fit, found)
         parent = join(batch, space, fit, overlap, rule._replace(separation=math.inf), owner) if listing else owner
