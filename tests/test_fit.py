@@ -149,6 +149,19 @@ def test_a_tilted_gaussian_stays_whole(seed):
     assert np.mean(labels(rng.standard_normal((ROWS, DIM)) @ rng.standard_normal((DIM, DIM))) == 0) > 0.998
 
 
+@pytest.mark.parametrize("shape", ["long", "curved", "skewed"])
+def test_chance_dips_among_many_small_groups_split_no_class(shape):
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        z = rng.standard_normal((ROWS, DIM))
+        x = {
+            "long": z * np.r_[15, np.ones(DIM - 1)],
+            "curved": np.c_[4 * z[:, 0], z[:, 1] + 2 * z[:, 0] ** 2, z[:, 2:]],
+            "skewed": rng.exponential(size=z.shape) * np.geomspace(1, 0.1, DIM),
+        }[shape]
+        assert np.mean(labels(x @ np.linalg.qr(rng.standard_normal((DIM, DIM)))[0], 0.05) == 0) > 0.97
+
+
 def test_overlapping_means_are_not_pushed_apart():
     x = in_a_row(np.random.default_rng(0), (1000, 0, 1), (1000, 2.4, 1))
     fit = jaxld.learn_mixture(x, ALPHA, num_components=2, key=KEY)

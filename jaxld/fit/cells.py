@@ -61,7 +61,7 @@ class _Evidence(NamedTuple):
 def fit_cells(
     batch: Batch, space: Space, responsibilities: Float[Array, "cells rows"], tails: ArrayLike, selective: ArrayLike
 ) -> tuple[Cells, Float[Array, "cells rows"]]:
-    """The cells with these rows, and each row's left-out log density times the cell's count."""
+    """The cells with these rows, and each row's left-out log density times the count. No reach if `selective`."""
     own, rows, rank = responsibilities * batch.evidence, space.rows, len(space.basis)
     tallies = dot(own, jnp.stack([jnp.ones(len(batch.x)), divide(batch.weight, batch.evidence), rows.lengths], axis=1))
     live, count = tallies[:, 0] > FEWEST, jnp.maximum(tallies[:, :1], FEWEST)
@@ -74,7 +74,7 @@ def fit_cells(
     axes, variances = jnp.zeros((len(own), 0, 0)), jnp.zeros((len(own), 0))
     if rank:
         middles = dot(centres - rows.pivot, space.basis.T)
-        shape = _shaped(space.along, middles, evidence, floor, space.rank, tails, SLACK * batch.widest, selective)
+        shape = _shaped(space.along, middles, evidence, floor, space.rank, tails, SLACK * batch.widest)
         scores, distances, along, axes, variances = shape
         squares = jnp.maximum(squares - along, FLAT * squares)
         mean_square = evidence.mean(squares)
@@ -84,11 +84,14 @@ def fit_cells(
         scores += jnp.where(space.residual_dim > 0, more_scores, 0)
         distances += jnp.where(space.residual_dim > 0, more_distances, 0)
 
-    typical = evidence.mean(jnp.sqrt(distances))
-    reach = typical + REACH * root(evidence.mean(distances) - typical**2)
+    def measure_reach() -> Array:
+        typical = evidence.mean(jnp.sqrt(distances))
+        return typical + REACH * root(evidence.mean(distances) - typical**2)
+
+    reach = jax.lax.cond(selective, lambda: jnp.zeros_like(count), measure_reach)
     counts, mass = jnp.where(live, tallies.T[:2], 0)
-    # The log of the count that is left, by Pade's approximation: a logarithm for every row would take longer.
-    prior = jnp.log(count) - 2 * (count - evidence.rest) / (count + evidence.rest)
+    lost = evidence.left_out * (1 / count)
+    prior = jnp.log(count) - lost * (1 + lost / 2)  # the log of the count that is left, without one for every row
     cells = Cells(centres, counts, mass, axes, variances, residual[:, 0], reach[:, 0])
     return cells, jnp.where(live[:, None], scores + prior, -jnp.inf)
 
@@ -98,7 +101,7 @@ def shrunk_axes(
 ) -> tuple[Float[Array, "rank rank"], Float[Array, " rank"]]:
     """One cell's axes, as columns, and their variances, from its rows' offsets about their centre."""
     own, rank = _Evidence.of(evidence[None], jnp.maximum(evidence.sum(), FEWEST).reshape(1, 1), 1), len(offsets)
-    limits = jnp.full((1, 1), 1e-12), jnp.asarray(rank, float), TAILS, jnp.inf, False
+    limits = jnp.full((1, 1), 1e-12), jnp.asarray(rank, float), TAILS, jnp.inf
     *_, axes, variances = _shaped(offsets.T, jnp.zeros((1, rank)), own, *limits)
     return axes[0], variances[0]
 
@@ -132,8 +135,9 @@ def _centred(rows: Anchored, evidence: _Evidence, summed_lengths: Array, dim: Ar
 def _round(squares: Array, residual: Array, evidence: _Evidence, dim: Array, tails: ArrayLike) -> tuple[Array, Array]:
     """A sphere's log densities and squared Mahalanobis distances."""
     _, count, left_out, rest = evidence
-    scatter, growth = residual * (count - 1), count / rest
-    variance = jnp.maximum(scatter - left_out * growth * squares, FLAT * scatter) * (1 + 1 / rest) / (dim * (rest - 1))
+    scatter, inverse = residual * (count - 1), 1 / (rest * (rest - 1))  # divisions are the slowest part of a step
+    growth = count * (rest - 1) * inverse
+    variance = jnp.maximum(scatter - left_out * growth * squares, FLAT * scatter) * (rest + 1) * inverse * (1 / dim)
     distances = jnp.minimum(growth**2 * squares / variance, 1e30)
     freedom = jnp.minimum(tails * jnp.maximum(dim, 2), dim * (count - 1))
     return _student(distances, dim * jnp.log(variance), dim, freedom), distances
@@ -147,7 +151,6 @@ def _shaped(
     dim: Array,
     tails: ArrayLike,
     widest: ArrayLike,
-    selective: ArrayLike,
 ) -> tuple[Array, ...]:
     """Log densities, squared Mahalanobis and plain distances, axes and variances, at the best strength."""
     own, count, left_out, rest = evidence
@@ -176,17 +179,17 @@ def _shaped(
         return _student(distances, volume + jnp.log(kept) + dim * jnp.log(scale), dim, freedom), distances
 
     # The strength is the best for a row at the mean squared distance, which the eigenvalues alone give.
-    # A cell that is still choosing its rows is flattered by leaving one out, so that row's nearest goes with it.
-    strengths, omitted = dim * jnp.array(STRENGTHS), jnp.add(1.0, selective)
+    strengths = dim * jnp.array(STRENGTHS)
     options = strengths[:, None, None]
     typical = jnp.sum(values / shrunk(options), axis=2, keepdims=True) / count
-    strength = strengths[predict(typical, options, omitted, jnp.maximum(count - omitted, 1.01))[0].argmax(0)]
-    squares = jnp.minimum(jnp.sum(coordinates**2 / shrunk(strength)[..., None], axis=1), 1e30)
-    return *predict(squares, strength, left_out, rest), jnp.sum(coordinates**2, axis=1), axes, shrunk(strength)
+    strength = strengths[predict(typical, options, 1, count - 1)[0].argmax(0)]
+    metrics = jnp.stack([1 / shrunk(strength), jnp.ones_like(values)], axis=1)
+    squares, plain = jnp.minimum(dot(metrics, coordinates**2), 1e30).swapaxes(0, 1)
+    return *predict(squares, strength, left_out, rest), plain, axes, shrunk(strength)
 
 
 def _student(distances: Array, log_volume: Array, dim: Array, freedom: Array) -> Array:
     # Stirling's series for the ratio of gammas, in a form that does not cancel when the freedom is large.
     height = (freedom + dim - 1) / 2 * jnp.log1p(dim / freedom) - dim / 2 * math.log(2 * math.pi * math.e)
     height -= dim / (6 * freedom * (freedom + dim))
-    return height - log_volume / 2 - (freedom + dim) / 2 * jnp.log(1 + distances / freedom)
+    return height - log_volume / 2 - (freedom + dim) / 2 * jnp.log(1 + distances * (1 / freedom))
