@@ -5,11 +5,12 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 HUGE = 1e12  # units; sums of squares stay far inside float32's range
 LANCZOS_STEPS = 32
 Factors = TypeVar("Factors")
+Tables = TypeVar("Tables")
 
 
 def on_cpu() -> bool:
@@ -86,14 +87,20 @@ def squared_distances(
     else:
         unresolved = smallest < limit
 
-    def redo(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        products, left = state
-        j = jnp.argmax(left).astype(jnp.uint32)  # unsigned, so that indexing needs no code for negatives
-        exact = squared_norm(rows.points - centres[j])
-        return jax.lax.dynamic_update_index_in_dim(products, exact, j, 0), left & (jnp.arange(len(left)) != j)
-
-    products = jax.lax.while_loop(lambda state: state[1].any(), redo, (products, unresolved))[0]
+    products = redo(products, unresolved, lambda j: squared_norm(rows.points - centres[j]))
     return jnp.maximum(products + jnp.where(unresolved[:, None], 0, lengths), 0)
+
+
+def redo(tables: Tables, wrong: Bool[Array, " k"], entries: Callable[[Array], Tables]) -> Tables:
+    """`tables`, with `entries(j)` at each place `j` that is `wrong`. The other places cost nothing."""
+
+    def mend(state: tuple[Tables, Array]) -> tuple[Tables, Array]:
+        tables, left = state
+        j = jnp.argmax(left).astype(jnp.uint32)  # unsigned, so that indexing needs no code for negatives
+        tables = jax.tree.map(lambda old, new: jax.lax.dynamic_update_index_in_dim(old, new, j, 0), tables, entries(j))
+        return tables, left & (jnp.arange(len(left)) != j)
+
+    return jax.lax.while_loop(lambda state: state[1].any(), mend, (tables, wrong))[0]
 
 
 def peak(scores: Float[Array, "k rows"]) -> tuple[Float[Array, " rows"], Int[Array, " rows"]]:

@@ -136,9 +136,8 @@ def take_sample(
         x = replicate(frame.clean(rows.x[index], None)[0], rows.x)
     else:
         (x, weight), index, step = frame.clean(rows.x, given), jnp.arange(size), jnp.zeros(())
-    if (
-        span_of(frame.dim, size) < frame.dim
-    ):  # QR errs relative to each row's own length, so huge rows do not blur the others
+    if span_of(frame.dim, size) < frame.dim:
+        # QR errs relative to each row's own length, so huge rows do not blur the others.
         frame = dataclasses.replace(frame, basis=factorise(jnp.linalg.qr, x.T)[0])
     extra = max(bucket(size, 1 if size <= 2048 else 4), 256) - size if padded else 0
     x = jnp.pad(frame.project(x), ((0, extra), (0, 0)))

@@ -158,6 +158,13 @@ def population_spread(top: Array, bulk: Array, ratio: Array) -> Array:
     return root(bulk * jnp.maximum(spike, 1))
 
 
+def dips(counts: Float[Array, "... windows"]) -> Float[Array, "... windows"]:
+    """How far each window's count falls short of the peaks on both sides of it, in standard errors."""
+    axis = counts.ndim - 1
+    peaks = jnp.minimum(jax.lax.cummax(counts, axis), jax.lax.cummax(counts, axis, reverse=True))
+    return (peaks - counts) / jnp.sqrt(peaks + counts + 1)
+
+
 def chi_square_bound(dim: ArrayLike, surprise: ArrayLike) -> Array:
     """A chi-square variable exceeds this with probability at most exp(-surprise) (Laurent and Massart)."""
     return jnp.add(dim + 2 * jnp.sqrt(jnp.multiply(dim, surprise)), 2 * surprise)

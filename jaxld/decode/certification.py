@@ -112,10 +112,8 @@ def certify(
     centres = rows_like(means, rows.layout.template(), rows.layout.columns, "means")
     if not len(centres) or not (is_traced(centres) or jnp.isfinite(centres).all()):
         raise ValueError("means needs at least one centre, and no NaN or infinity.")
-    settings, (sample_key, *keys) = (
-        Settings.of(rows, alpha, degree, tails, failure_probability),
-        jax.random.split(key, 3),
-    )
+    settings = Settings.of(rows, alpha, degree, tails, failure_probability)
+    sample_key, *keys = jax.random.split(key, 3)
     sample = take_sample(rows, alpha, bound, settings.sample_size, sample_key, padded=True)
     forest = confine(sample, sample.guesses, settings, keys, compiled=is_traced((sample, key)))[0]
     result = _certificate(sample, forest, centres)

@@ -120,10 +120,8 @@ def _begin(problem: Problem, capacity: int, lanes: int) -> Walk:
         return jax.tree.map(lambda one: jnp.zeros((count, *one.shape), one.dtype), item)
 
     forest = Forest(blank(Leaf.blank(problem.x), capacity), zero, jnp.isinf(skipped_from), skipped_from)
-    stack, record = (
-        blank(Waiting.root(problem, 0).packed(), height),
-        jnp.zeros(((STEPS_PER_LEAF + 1) * capacity + lanes, 7)),
-    )
+    stack = blank(Waiting.root(problem, 0).packed(), height)
+    record = jnp.zeros(((STEPS_PER_LEAF + 1) * capacity + lanes, 7))
     return _sized(Walk(forest, stack, zero, zero, zero, record, zero), problem, lanes)
 
 

@@ -32,9 +32,8 @@ def fitted_to(
     def extent(values: Array) -> tuple[Array, Array]:
         # A uniform's half-width is the root of three variances, with room for that estimate's own error.
         middle = divide(dot(evidence, values), count)
-        return middle, jnp.sqrt(3 * divide(dot(evidence, (values - middle) ** 2), count)) * (
-            1 + jax.lax.rsqrt(count + 1)
-        )
+        variance = divide(dot(evidence, (values - middle) ** 2), count)
+        return middle, jnp.sqrt(3 * variance) * (1 + jax.lax.rsqrt(count + 1))
 
     centre, reach = extent(rows.offsets)
 

@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxld._core.blocks import paste
-from jaxld._core.linalg import Anchored, divide, dot, factorise, root, squared_norm
+from jaxld._core.linalg import Anchored, divide, dot, factorise, redo, root, squared_norm
 from jaxld.fit.batch import Batch
 from jaxld.fit.space import FLAT, Space
 
@@ -117,17 +116,15 @@ def _centred(rows: Anchored, evidence: _Evidence, summed_lengths: Array, dim: Ar
     mean_square = summed_lengths / count - lengths
     blurred = mean_square < 32 * jnp.maximum(dim, 16) * jnp.finfo(own.dtype).eps * lengths
 
-    def redo(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        cell = jnp.argmax(state[3]).astype(jnp.uint32)
+    def exactly(cell: Array) -> tuple[Array, Array, Array]:
         shares = own[cell] / count[cell]
         pivot = rows.points[jnp.argmax(shares)]
         centre = pivot + dot(shares, rows.points - pivot)
         squares = squared_norm(rows.points - centre)
-        exact = centre, dot(shares, squares), squares, jnp.asarray(False)
-        return tuple(paste(table, new[None], cell) for table, new in zip(state, exact, strict=True))
+        return centre, dot(shares, squares), squares
 
-    start = rows.pivot + offsets, mean_square, dot(-2 * offsets, rows.offsets.T), blurred
-    centres, mean_square, products, _ = jax.lax.while_loop(lambda state: state[3].any(), redo, start)
+    rough = rows.pivot + offsets, mean_square, dot(-2 * offsets, rows.offsets.T)
+    centres, mean_square, products = redo(rough, blurred, exactly)
     squares = jnp.maximum(products + jnp.where(blurred[:, None], 0, lengths[:, None] + rows.lengths), 0)
     return centres, jnp.where(mean_square < jnp.inf, mean_square, 1)[:, None], squares
 

@@ -35,13 +35,13 @@ def fit_classes(
 ) -> Gaussians:
     """The groups that `owner` names, heaviest first. `dim` is the number of the caller's columns."""
     tails = GAUSSIAN if (count and not spherical) or not len(space.basis) else TAILS
-    label, parent, missing = _label_rows(batch, space, fit, owner, parent, count)
+    label, parent, halving_steps = _label_rows(batch, space, fit, owner, parent, count)
     if spherical:
         space = _round_space(batch, space, False)
     held = label if count else None
     if count and len(space.basis):  # halves start as spheres, as all cells do: with shapes they would stay slabs
         spheres, fit = _restarted(batch, _round_space(batch, space, True), fit, label, held)
-        fit, label = settle(batch, spheres, fit, missing, tails, False), None
+        fit, label = settle(batch, spheres, fit, halving_steps, tails, False), None
     fit = settle(batch, *_restarted(batch, space, fit, label, held), STEPS_WITH_COUNT if count else STEPS, tails, False)
     return gaussians_of(batch, space, fit, parent, dim)
 

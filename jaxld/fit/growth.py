@@ -66,11 +66,8 @@ def take_shapes(
 def _start(batch: Batch, learn_units: ArrayLike, slots: int) -> tuple[Space, Fit, _Tally]:
     space, zero = Space.round(batch, jnp.where(learn_units, balanced(batch, batch.local_scale), 1)), jnp.zeros((), int)
     background = dot(jax.nn.softmax(space.background, axis=0), batch.evidence) + 1
-    return (
-        space,
-        Fit.empty(space, background, slots),
-        _Tally(zero, zero, zero, zero, jnp.zeros(slots), jnp.asarray(True)),
-    )
+    tally = _Tally(zero, zero, zero, zero, jnp.zeros(slots), jnp.asarray(True))
+    return space, Fit.empty(space, background, slots), tally
 
 
 @stage(donate=("fit",))

@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxld._core.blocks import sum_by_label
 from jaxld._core.linalg import divide, dot, factorise, root, squared_norm
+from jaxld._core.stats import dips
 from jaxld.fit.batch import Batch
 from jaxld.fit.space import Space
 
@@ -105,6 +106,4 @@ def _depth(place: Float[Array, " rows"], evidence: Float[Array, " rows"]) -> Flo
     """The deepest dip, in standard errors, among rows whose two groups are centred at 0 and 1."""
     bins, middles = jnp.clip(jnp.floor((place + 0.5) * BINS / 2), -1, BINS), jnp.arange(WINDOWS[1], BINS - WINDOWS[1])
     windows = jnp.abs(jnp.arange(BINS)[:, None] - middles) <= jnp.array(WINDOWS)[:, None, None]
-    counts = dot(sum_by_label(evidence, bins.astype(int), BINS), windows.astype(place.dtype))
-    peaks = jnp.minimum(jax.lax.cummax(counts, axis=1), jax.lax.cummax(counts, axis=1, reverse=True))
-    return jnp.max((peaks - counts) / jnp.sqrt(peaks + counts + 1))
+    return dips(dot(sum_by_label(evidence, bins.astype(int), BINS), windows.astype(place.dtype))).max()

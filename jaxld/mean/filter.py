@@ -11,6 +11,7 @@ from jaxld._core.blocks import map_rows, sum_by_label
 from jaxld._core.linalg import divide, dot, root, squared_norm
 from jaxld._core.stats import (
     chi_square_bound,
+    dips,
     effective_count,
     gaussian_edge,
     population_spread,
@@ -164,5 +165,4 @@ def _inside_threshold(
 def _in_valley(counts: Float[Array, " bins"], edges: Float[Array, " bins"]) -> Bool[Array, " bins"]:
     """Where the rows are thinner than both nearer in and further out. The last bin has no width, and is left out."""
     windows = dot((jnp.abs(edges[:, None] - edges[None, :-1]) <= WINDOW).astype(float), counts[:-1])
-    peaks = jnp.minimum(jax.lax.cummax(windows), jax.lax.cummax(windows, reverse=True))
-    return peaks - windows > VALLEY * jnp.sqrt(peaks + windows)
+    return dips(windows) > VALLEY

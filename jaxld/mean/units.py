@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxld._core.linalg import divide
-from jaxld._core.stats import effective_count, quantile
+from jaxld._core.stats import effective_count, quantile, sort_rows
 
 PILOT = 512  # rows whose columns are sorted
 TIED = 0.2  # of the rows, at the median
@@ -28,11 +28,11 @@ def measure_columns(
     size, below = min(len(x), PILOT), jnp.cumsum(weight)
     marks = (jnp.arange(size, dtype=float) + jax.random.uniform(key, (size,), minval=0.01, maxval=0.99)) / size
     pilot = x[jnp.searchsorted(below, marks * below[-1])]  # in strata, so that equal rows each come once
-    median = jnp.sort(pilot, axis=0, stable=False)[size // 2]
+    median = sort_rows(pilot.T)[:, size // 2]
     deviations = jnp.abs(pilot - median[None])
     ties = jnp.sum(deviations == 0, axis=0)
     place = jnp.minimum((size + ties) // 2, jnp.ceil((1 - eps) * size - 1.01).astype(int))  # past there may be junk
-    typical = jnp.sort(deviations, axis=0, stable=False)[place, jnp.arange(x.shape[1])]
+    typical = sort_rows(deviations.T)[jnp.arange(x.shape[1]), place]
 
     # In a column that is mostly one value, the rest could be junk. Not so if there is too much of it in all such
     # columns together, nor for counts, which are only known to the nearest whole number. The spread reaches the

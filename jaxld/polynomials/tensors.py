@@ -26,9 +26,8 @@ def to_coefficients(tensor: Float[Array, "*dims"]) -> Float[Array, " basis"]:
     if len(set(tensor.shape)) != 1:
         raise ValueError(f"tensor must have one or more axes, all of one length, got shape {tensor.shape}.")
     scales = _layout(len(tensor), tensor.ndim)[1]
-    sums = jnp.pad(tensor.ravel(), (0, 1))[_entries(len(tensor), tensor.ndim)].sum(
-        1
-    )  # a scatter would have no fixed order
+    entries = _entries(len(tensor), tensor.ndim)  # gathered, since a scatter would add in no fixed order
+    sums = jnp.pad(tensor.ravel(), (0, 1))[entries].sum(1)
     return sums * jnp.asarray(scales, jnp.result_type(tensor, float))
 
 
