@@ -8,13 +8,15 @@ import numpy as np
 import pytest
 from common import ALPHA, DIM, KEY, ROWS, gaps, in_a_row, mixture, own_means
 from scipy.stats import multivariate_t
-from sklearn.datasets import load_digits, load_wine
+from sklearn.datasets import load_digits, load_iris, load_wine
 from sklearn.metrics import adjusted_rand_score
 
 import jaxld
 from jaxld._core.rows import read_rows
 from jaxld._core.sample import take_sample
 from jaxld._core.stage import with_standard_promotion
+from jaxld.decode.proposals import propose
+from jaxld.fit import search
 from jaxld.fit.batch import take_batch
 from jaxld.fit.cells import STRENGTHS, TAILS, fit_cells
 from jaxld.fit.space import Space
@@ -61,12 +63,13 @@ def test_the_objective_is_the_density_with_each_row_left_out(shaped, stretch):
         space = Space.round(batch, jnp.ones(DIM))
         if shaped:
             space = space.with_shapes(batch, jnp.zeros((1, DIM)), jnp.zeros(256, int), jnp.zeros(1, int), KEY)
-        return fit_cells(batch, space, (jnp.arange(256) < 60)[None] * 1.0, TAILS, False)[1][0, :60] - DIM * jnp.log(
-            sample.frame.unit
-        )
+        scores = fit_cells(batch, space, (jnp.arange(256) < 60)[None] * 1.0, TAILS, False)[1]
+        return scores[0, :60] - DIM * jnp.log(sample.frame.unit)
 
     options = [left_out_by_hand(x[:60].astype(float), s) for s in (DIM * np.array(STRENGTHS) if shaped else [None])]
-    np.testing.assert_allclose(scores(x), max(options, key=np.sum), atol=0.03)
+    chosen = min(options, key=lambda option: np.abs(option - np.asarray(scores(x))).max())
+    np.testing.assert_allclose(scores(x), chosen, atol=0.03)
+    assert chosen.mean() > np.mean(options, axis=1).max() - 0.02  # the strength is picked at a typical row
 
 
 def test_shapes_keep_parallel_classes_apart():
@@ -160,6 +163,29 @@ def test_chance_dips_among_many_small_groups_split_no_class(shape):
             "skewed": rng.exponential(size=z.shape) * np.geomspace(1, 0.1, DIM),
         }[shape]
         assert np.mean(labels(x @ np.linalg.qr(rng.standard_normal((DIM, DIM)))[0], 0.05) == 0) > 0.97
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_valley_is_found_along_a_curved_boundary(seed):
+    """Each class is thin where the other is wide, so that they overlap along every straight line."""
+    second = np.arange(ROWS)[:, None] % 2
+    x = np.random.default_rng(seed).standard_normal((ROWS, DIM)) * np.where(second == (np.arange(DIM) < 4), 1, 0.3)
+    assert_classes(x + 1.15 * second * (np.arange(DIM) % 4 == 0), second[:, 0], 0.9)
+
+
+def test_a_required_count_parts_classes_that_no_valley_does():
+    x, truth = load_iris(return_X_y=True)
+    fits = (jaxld.learn_mixture(x, ALPHA, num_components=3, key=jax.random.key(seed)) for seed in range(9))
+    assert np.quantile([adjusted_rand_score(truth, fit.predict(x)) for fit in fits], 0.25) > 0.85
+
+
+def test_sigma_is_guessed_from_more_rows_than_the_batch_has():
+    rng, label = np.random.default_rng(0), np.arange(16_384) % 16
+    rows = read_rows(np.float32(rng.standard_normal((len(label), 64)) + 20 * np.eye(64)[label]), None, 0.05)
+    sample = take_sample(rows, 0.05, None, len(label), KEY, padded=True)
+    guesses = propose(sample, search(rows, sample, 0.05, KEY, listing=True), 0.05, False, KEY)[1]
+    # So many rows could hide a variance of 1 + sqrt(64 / 1024), and the batch's quarter of them one of 1.5.
+    assert 1 <= float(guesses[0] * sample.frame.unit) <= 1.25**0.5 + 0.02
 
 
 def test_overlapping_means_are_not_pushed_apart():

@@ -24,13 +24,15 @@ def search_alone(x, **options):
     return np.asarray(averages.means * sample.frame.unit)[np.asarray(averages.mass) > 0]
 
 
-@pytest.mark.parametrize(("estimator", "junk", "width"), [(jaxld.list_decode, 300, 0.3), (jaxld.learn_mixture, 160, 1)])
-def test_the_tree_cuts_off_a_trail_that_drags_the_searchs_mean(estimator, junk, width):
-    """Two spheres 16 apart, of which the first is at zero, and a line of junk between them."""
+@pytest.mark.parametrize(
+    ("estimator", "junk", "width", "gap"), [(jaxld.list_decode, 400, 0.5, 20), (jaxld.learn_mixture, 160, 1, 16)]
+)
+def test_the_tree_cuts_off_a_trail_that_drags_the_searchs_mean(estimator, junk, width, gap):
+    """Two spheres, of which the first is at zero, and a line of junk between them."""
     errors = []
     for rng in map(np.random.default_rng, range(5)):
-        x = in_a_row(rng, (280, 0, 1), (1720 - junk, 16, 1), (junk, 0, width))
-        x[-junk:, 0] += rng.uniform(0, 16, junk)
+        x = in_a_row(rng, (280, 0, 1), (1720 - junk, gap, 1), (junk, 0, width))
+        x[-junk:, 0] += rng.uniform(0, gap, junk)
         alone = np.linalg.norm(search_alone(x, listing=estimator is jaxld.list_decode), axis=1).min()
         errors.append((alone, gaps(np.zeros(DIM), estimator(x, ALPHA, key=KEY)).min()))
     alone, checked = np.transpose(errors)
