@@ -152,17 +152,20 @@ def test_a_tilted_gaussian_stays_whole(seed):
     assert np.mean(labels(rng.standard_normal((ROWS, DIM)) @ rng.standard_normal((DIM, DIM))) == 0) > 0.998
 
 
-@pytest.mark.parametrize("shape", ["long", "curved", "skewed"])
+@pytest.mark.parametrize("shape", ["long", "needle", "flat", "curved", "skewed"])
 def test_chance_dips_among_many_small_groups_split_no_class(shape):
     for seed in range(4):
         rng = np.random.default_rng(seed)
         z = rng.standard_normal((ROWS, DIM))
         x = {
             "long": z * np.r_[15, np.ones(DIM - 1)],
+            "needle": z * np.r_[100, np.ones(DIM - 1)],
+            "flat": np.c_[rng.uniform(0, 50, ROWS), z[:, 1:]],
             "curved": np.c_[4 * z[:, 0], z[:, 1] + 2 * z[:, 0] ** 2, z[:, 2:]],
             "skewed": rng.exponential(size=z.shape) * np.geomspace(1, 0.1, DIM),
         }[shape]
-        assert np.mean(labels(x @ np.linalg.qr(rng.standard_normal((DIM, DIM)))[0], 0.05) == 0) > 0.97
+        turned = x @ np.linalg.qr(rng.standard_normal((DIM, DIM)))[0]
+        assert np.mean(labels(turned, 0.02 if shape == "needle" else 0.05) == 0) > 0.97
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -158,11 +158,14 @@ def population_spread(top: Array, bulk: Array, ratio: Array) -> Array:
     return root(bulk * jnp.maximum(spike, 1))
 
 
-def dips(counts: Float[Array, "... windows"]) -> Float[Array, "... windows"]:
-    """How far each window's count falls short of the peaks on both sides of it, in standard errors."""
+def dips(counts: Float[Array, "... windows"], ripple: float = 0) -> Float[Array, "... windows"]:
+    """How far each window's count falls short of the peaks on both sides of it, in standard errors.
+
+    Those allow for chance, and for a density that varies by the share `ripple` anyway.
+    """
     axis = counts.ndim - 1
     peaks = jnp.minimum(jax.lax.cummax(counts, axis), jax.lax.cummax(counts, axis, reverse=True))
-    return (peaks - counts) / jnp.sqrt(peaks + counts + 1)
+    return (peaks - counts) / jnp.sqrt(peaks + counts + 1 + (ripple * peaks) ** 2)
 
 
 def chi_square_bound(dim: ArrayLike, surprise: ArrayLike) -> Array:

@@ -16,7 +16,7 @@ from jaxld.fit.space import Space
 from jaxld.fit.valleys import compare
 
 PAIRS = 8  # tested at a time
-TOUCHING = 0.002  # of the lighter group's rows; with less overlap, the valley is plain without a test
+TOUCHING = 0.002  # of the lighter group, or the least weight if that is less: long classes meet only at their ends
 MINGLED = 0.2  # two like Gaussians that overlap more have no valley; a dip in their rows is a third cell's doing
 LINKAGE = 1.25  # 1 is average linkage; with more, small groups join first, and valleys are sought between whole ones
 REFUSALS = 4  # a group that valleys part from so many of its nearest is not tested against farther ones
@@ -79,7 +79,8 @@ def _join(batch: Batch, space: Space, fit: Fit, overlap: Array, rule: Rule, owne
         tested, retired = lighter >= rule.least, state.parted.sum(1) >= REFUSALS
         overlap, fewer = state.overlap[..., 0], jnp.minimum(count[:, None], count)
         mingled = (state.overlap[..., 1] >= MINGLED * fewer) & ~(state.parted & (batch.widest < jnp.inf))
-        allowed = mingled | ((overlap >= TOUCHING * fewer) & ~state.parted & ~(tested & retired[:, None] & retired))
+        touching = overlap >= TOUCHING * jnp.minimum(fewer, batch.share * batch.evidence.sum())
+        allowed = mingled | (touching & ~state.parted & ~(tested & retired[:, None] & retired))
         forced = (lighter >= HEAVY * batch.share) & jnp.greater(rule.required, 0)
         allowed = jnp.where(forced, spare > 0, allowed) & (lighter > 0) & (slot[:, None] != slot)
         affinity, partner = peak(jnp.where(allowed, overlap / jnp.outer(count**LINKAGE, count**LINKAGE), 0))

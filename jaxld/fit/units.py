@@ -18,6 +18,7 @@ from jaxld.fit.space import RANK, Space
 # Nats for each row and column that learned units must gain, in the columns that are too many for a shape to rescale.
 # Pixels and principal components gain less, and are best left alone; columns in truly different units gain far more.
 UNIT_PRICE = 0.5
+FORESEEN = 0.25  # of that gain; where cells have tiled one wide column, they show about a third of it
 
 
 class Spheres(NamedTuple):
@@ -61,7 +62,8 @@ def _wins(batch: Batch, new: Array, old: Array, learned: ArrayLike) -> Bool[Arra
 
 @stage()
 def _could_win(batch: Batch, space: Space, fit: Fit) -> Bool[Array, ""]:
-    """Whether the best units for the present cells would gain half their price. New cells may gain the rest."""
-    variances = dot(batch.evidence, directions(space, fit) ** 2) + 1e-30
-    gain = (batch.dim * jnp.log(variances.sum() / batch.dim) - jnp.sum(jnp.log(variances), where=batch.varies)) / 2
-    return (gain >= _price(batch) / 2) | (batch.dim <= RANK)
+    """Whether units learned from the present cells would gain enough. Those cells have adapted to the given ones."""
+    signs = directions(space, fit)
+    variances, factors = dot(batch.evidence, signs**2), space.with_learned_units(batch, signs).units / space.units
+    gain = batch.dim / 2 * jnp.log(variances.sum() / jnp.sum(variances / factors**2))
+    return (gain >= FORESEEN * _price(batch)) | (batch.dim <= RANK)

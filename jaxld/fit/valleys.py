@@ -12,7 +12,8 @@ from jaxld._core.stats import dips
 from jaxld.fit.batch import Batch
 from jaxld.fit.space import Space
 
-SIGNIFICANT = 2.5  # standard errors, for the deepest of a few dozen overlapping windows
+SIGNIFICANT = 2.4  # standard errors, for the deepest of a few dozen overlapping windows
+RIPPLE = 0.07  # of a density; however many its rows, a valley must then be a sixth deep, or flat classes would split
 BINS = 42  # across twice the gap between two centres
 WINDOWS = 2, 5  # bins to each side: a quarter of the gap, and a half
 NESTED = 1.5  # the ratio of variances from which one group may lie inside the other
@@ -106,4 +107,4 @@ def _depth(place: Float[Array, " rows"], evidence: Float[Array, " rows"]) -> Flo
     """The deepest dip, in standard errors, among rows whose two groups are centred at 0 and 1."""
     bins, middles = jnp.clip(jnp.floor((place + 0.5) * BINS / 2), -1, BINS), jnp.arange(WINDOWS[1], BINS - WINDOWS[1])
     windows = jnp.abs(jnp.arange(BINS)[:, None] - middles) <= jnp.array(WINDOWS)[:, None, None]
-    return dips(dot(sum_by_label(evidence, bins.astype(int), BINS), windows.astype(place.dtype))).max()
+    return dips(dot(sum_by_label(evidence, bins.astype(int), BINS), windows.astype(place.dtype)), RIPPLE).max()
