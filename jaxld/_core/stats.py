@@ -116,7 +116,7 @@ class Spread(NamedTuple):
 
     likely: Float[Array, " count"]  # where the rows are too few to show one, the largest that they could hide
     least: Float[Array, " count"]  # a Gaussian any narrower would hardly give such rows
-    axis: Float[Array, "count dim"]
+    seen: Float[Array, " count"]  # the rows' own
 
 
 def widest_spread(
@@ -136,10 +136,10 @@ def widest_spread(
         image = sum_by_label((share * along)[:, None] * y, label, count)
         return sum_by_label(share * along**2, label, count), normalise(image)
 
-    top, axis = jax.lax.fori_loop(0, 8, sharpen, (variance, normalise(noise(key, mean.shape) - 0.5)))
+    top, _ = jax.lax.fori_loop(0, 8, sharpen, (variance, normalise(noise(key, mean.shape) - 0.5)))
     rows = divide(jnp.ones(()), sum_by_label(share**2, label, count))
     likely = population_spread(top, variance * x.shape[1] / dim, divide(jnp.asarray(dim), rows))
-    return Spread(likely, root(top) / gaussian_edge(dim, rows), axis)
+    return Spread(likely, root(top) / gaussian_edge(dim, rows), root(top))
 
 
 def gaussian_edge(dim: int, count: Array) -> Array:

@@ -47,7 +47,7 @@ def cluster(
 
     Tightest first, a leaf founds a class if the rows that are left in it look like one whole, heavy sphere. The class
     takes every row around it, so that an equivalent hypothesis finds no support. A sphere may be `stretch` times
-    as wide in one direction as it is on average.
+    as wide in one direction as it is across that.
     """
     x, dim = sample.x, sample.x.shape[1]
     order = jnp.argsort(jnp.where(forest.real, forest.leaves.sigma, jnp.inf))
@@ -61,7 +61,8 @@ def cluster(
             variance = jnp.sum(own * squares, where=own > 0) / (own.sum() * dim)
             around = (free > 0) & (squares <= gate(dim) * variance)
             spread = widest_spread(x, own, jnp.where(own > 0, 0, 1), 1, dim, key)
-            is_round = spread.least[0] <= stretch * root(variance)
+            across = (dim * variance - spread.seen[0] ** 2) / (dim - 1) if dim > 1 else variance
+            is_round = spread.least[0] <= stretch * root(across)
             is_whole = LEAST_KEPT * jnp.sum(free, where=around) <= own.sum()
             return jnp.where(around & is_round & is_whole, label.max() + 1, label)
 

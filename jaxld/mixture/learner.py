@@ -24,6 +24,7 @@ from jaxld.mixture.subspace import Subspace, find_subspace
 
 MOST_PROBES = 4096
 UNFILTERED = 2.0  # times its mean spread: junk may stretch a hypothesis so far, and a second component goes further
+PLAIN = 1.5  # the same where no filter follows: the stub of a trail stays in a leaf, and a skewed class is longer
 FILTERED = 0.25  # of a class's rows at most
 
 
@@ -54,8 +55,7 @@ def spheres_within(
     scales = failing_scales(sample, label, share, slots, check_key)
     if not is_traced(scales) and np.isinf(scales).all():
         return None
-    # No filter follows, so a sphere must be plain already. The core of a skewed class is not.
-    return _classes(*_suspects(sample, label, scales), share, SLACK, degree, key, **driver)[0]
+    return _classes(*_suspects(sample, label, scales), share, PLAIN, degree, key, **driver)[0]
 
 
 @stage()
