@@ -10,9 +10,10 @@ from jaxld._core.blocks import sum_by_label
 from jaxld._core.linalg import divide, dot, factorise, root, squared_norm
 from jaxld._core.stats import dips
 from jaxld.fit.batch import Batch
-from jaxld.fit.space import Space
+from jaxld.fit.space import RANK, Space
 
 SIGNIFICANT = 2.4  # standard errors, for the deepest of a few dozen overlapping windows
+FLEXIBLE = 0.3  # more of them at full rank, where a clean class would otherwise split in one draw of twenty
 RIPPLE = 0.07  # of a density; however many its rows, a valley must then be a sixth deep, or flat classes would split
 BINS = 42  # across twice the gap between two centres
 WINDOWS = 2, 5  # bins to each side: a quarter of the gap, and a half
@@ -63,7 +64,8 @@ def compare(batch: Batch, space: Space, members: Bool[Array, "2 pairs rows"]) ->
     depths = jax.vmap(jax.vmap(_depth), (0, None))(divide(places - ends[0], ends[1] - ends[0])[:2], both)
 
     part, distance = count[0, :, 0] / together, jnp.maximum(ends[1] - ends[0], 0)[2:, :, 0]
-    bar = SIGNIFICANT + 1 / space.dim**2  # on a line, cells settle on either side of every chance dip
+    # Cells seek out chance dips: on a line by settling on either side, and with many axes by their shapes.
+    bar = SIGNIFICANT + 1 / space.dim**2 + FLEXIBLE * (space.rank / RANK) ** 2
     return Comparison(
         valley=(depths[0] > bar) | ((depths[1] > bar) & nested),
         separation=divide(distance[0], root(within[0])),
