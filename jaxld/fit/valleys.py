@@ -13,7 +13,7 @@ from jaxld.fit.batch import Batch
 from jaxld.fit.space import RANK, Space
 
 SIGNIFICANT = 2.4  # standard errors, for the deepest of a few dozen overlapping windows
-FLEXIBLE = 0.3  # more of them at full rank, where a clean class would otherwise split in one draw of twenty
+FLEXIBLE = 0.2  # more of them at full rank, where a clean class would otherwise split in one draw of twenty
 RIPPLE = 0.07  # of a density; however many its rows, a valley must then be a sixth deep, or flat classes would split
 BINS = 42  # across twice the gap between two centres
 WINDOWS = 2, 5  # bins to each side: a quarter of the gap, and a half
