@@ -11,6 +11,7 @@ from jaxld.decode.tree import Tree
 from jaxld.decode.walk import Forest, Problem, run_compiled, run_worklist
 from jaxld.multifilter import Tails
 
+LANES = 8
 LANE_NUMBERS = 2**26  # in the copies of the sample that one batch of steps makes
 
 
@@ -50,10 +51,10 @@ def _capacity(sample: Sample, alpha: float) -> int:
 
 
 def _lanes(sample: Sample, degree: int) -> int:
-    """How many nodes of the guesses' trees are stepped together. A CPU pays in full for a lane that is left empty.
+    """How many nodes of the guesses' trees are stepped together, under vmap.
 
-    Under vmap every node would pay for a higher degree, which few need.
+    A CPU would gain nothing, and compile for longer. At a higher degree every node would pay for what few need.
     """
-    if sample.sigma is not None or degree > 1:
+    if sample.sigma is not None or degree > 1 or on_cpu():
         return 1
-    return max(min(2 if on_cpu() else 8, LANE_NUMBERS // sample.x.size), 1)
+    return max(min(LANES, LANE_NUMBERS // sample.x.size), 1)
