@@ -85,6 +85,11 @@ def test_learned_units_undo_any_scaling_of_the_columns(seed):
     assert np.mean(found[data.labels < 0] < 0) > 0.9
 
 
+def test_one_column_of_row_numbers_among_dozens_is_rescaled():
+    x = np.random.default_rng(0).standard_normal((ROWS, 64)) + 7 * np.eye(64)[1 + THIRDS]
+    assert_classes(np.c_[np.arange(ROWS), x[:, 1:]], THIRDS, min_weight=0.06)
+
+
 def test_spherical_rows_get_no_shapes():
     fit = jaxld.learn_mixture(mixture(junk=0.1).x, ALPHA, key=KEY)
     assert not len(fit.shapes.basis) and np.all(fit.shapes.units == 1)

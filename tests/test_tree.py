@@ -45,6 +45,13 @@ def test_a_long_gaussian_passes_its_check_and_stays_whole():
     assert len(fit.valid) == 2 and fit.outlier_fraction < 0.01
 
 
+def test_no_sphere_is_carved_out_of_a_flat_bar():
+    for rng in map(np.random.default_rng, range(8)):
+        assert (
+            len(jaxld.learn_mixture(np.c_[rng.uniform(0, 50, 2000), rng.normal(size=2000)], 0.05, key=KEY).valid) == 1
+        )
+
+
 def test_the_quadratic_multifilter_finds_a_group_that_the_covariance_hides():
     x = np.random.default_rng(0).standard_normal((60_000, 24), np.float32)
     x[600:, 0] = 0.3 * x[600:, 0] - 6.5
