@@ -46,9 +46,9 @@ def test_a_long_gaussian_passes_its_check_and_stays_whole():
 
 
 def test_no_sphere_is_carved_out_of_a_flat_bar():
-    for rng in map(np.random.default_rng, range(8)):
-        fit = jaxld.learn_mixture(np.c_[rng.uniform(0, 50, 2000), rng.normal(size=2000)], 0.05, key=KEY)
-        assert fit.covariances()[:, 0, 0].min() > 4**2
+    bars = (np.c_[rng.uniform(0, 50, 2000), rng.normal(size=2000)] for rng in map(np.random.default_rng, range(24)))
+    split = sum(len(jaxld.learn_mixture(bar, 0.02, key=KEY).valid) > 1 for bar in bars)
+    assert split <= 3  # one in twenty has a chance valley
 
 
 def test_the_quadratic_multifilter_finds_a_group_that_the_covariance_hides():

@@ -114,7 +114,7 @@ def dequantise(batch: Batch, pilot: Float[Array, "pilot dim"], key: PRNGKeyArray
 
 
 def _hashes(x: Float[Array, "rows dim"]) -> Float[Array, " rows"]:
-    return dot(x, np.sin(np.arange(1, x.shape[1] + 1, dtype=np.float32) ** 2))
+    return dot(x, jnp.asarray(np.sin(np.arange(1.0, x.shape[1] + 1) ** 2), x.dtype))
 
 
 def cosines_within(
