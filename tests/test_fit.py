@@ -178,7 +178,9 @@ def test_a_valley_is_found_along_a_curved_boundary(seed):
     """Each class is thin where the other is wide, so that they overlap along every straight line."""
     second = np.arange(ROWS)[:, None] % 2
     x = np.random.default_rng(seed).standard_normal((ROWS, DIM)) * np.where(second == (np.arange(DIM) < 4), 1, 0.3)
-    assert_classes(x + 1.15 * second * (np.arange(DIM) % 4 == 0), second[:, 0], 0.9)
+    x += 1.15 * second * (np.arange(DIM) % 4 == 0)
+    x[:seed] = 5e11  # whose fourth power overflows
+    assert_classes(x, second[:, 0], 0.9)
 
 
 def test_a_required_count_parts_classes_that_no_valley_does():

@@ -132,7 +132,7 @@ def _centred(rows: Anchored, evidence: _Evidence, summed_lengths: Array, dim: Ar
 def _round(squares: Array, residual: Array, evidence: _Evidence, dim: Array, tails: ArrayLike) -> tuple[Array, Array]:
     """A sphere's log densities and squared Mahalanobis distances."""
     _, count, left_out, rest = evidence
-    scatter, inverse = residual * (count - 1), 1 / (rest * (rest - 1))  # divisions are the slowest part of a step
+    scatter, inverse = residual * (count - 1), 1 / (rest * (rest - 1))  # one division serves for three
     growth = count * (rest - 1) * inverse
     variance = jnp.maximum(scatter - left_out * growth * squares, FLAT * scatter) * (rest + 1) * inverse * (1 / dim)
     distances = jnp.minimum(growth**2 * squares / variance, 1e30)

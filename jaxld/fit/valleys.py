@@ -46,6 +46,7 @@ def compare(batch: Batch, space: Space, members: Bool[Array, "2 pairs rows"]) ->
     if len(space.basis):
         middles = dot(centres, space.basis.T)
         offsets = space.along.T - jnp.where(second[:, None], *middles[::-1, ..., None])
+        offsets = jnp.where(both[:, None] > 0, offsets, 0)  # a far row's powers could overflow
         lengths, gap_along = jnp.sum(offsets**2, axis=1), middles[1] - middles[0]
         across = along_gap - dot(gap_along, space.along.T) + pull * lengths
         across -= jnp.sum(shares * across, axis=(0, 2))[:, None] / 2
@@ -91,11 +92,8 @@ def _log_odds(
     whitener = axes.T * jax.lax.rsqrt(jnp.maximum(variances, ridge / count.sum()))[:, None]
     voices = jnp.array([-1, 1]) / (count + ALIKE * len(gap))
     excess = dot(dot(whitener, scatters), whitener.T) - count[:, None, None] * identity
-    difference, gap, offsets = (
-        jnp.sum(voices[:, None, None] * excess, axis=0),
-        dot(whitener, gap),
-        dot(whitener, offsets),
-    )
+    difference, gap = jnp.sum(voices[:, None, None] * excess, axis=0), dot(whitener, gap)
+    offsets = dot(whitener, offsets)
 
     lengths, places = jnp.sum(offsets**2, axis=0), offsets + jnp.sign(pull) / 2 * gap[:, None]
     turn = dot(difference, places)
