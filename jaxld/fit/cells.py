@@ -73,7 +73,7 @@ def fit_cells(
     axes, variances = jnp.zeros((len(own), 0, 0)), jnp.zeros((len(own), 0))
     if rank:
         middles = dot(centres - rows.pivot, space.basis.T)
-        shape = _shaped(space.along, middles, evidence, floor, space.rank, tails, SLACK * batch.widest)
+        shape = _shaped(space.along, middles, evidence, floor, space.rank, tails, SLACK * batch.widest, selective)
         scores, distances, along, axes, variances = shape
         squares = jnp.maximum(squares - along, FLAT * squares)
         mean_square = evidence.mean(squares)
@@ -100,7 +100,7 @@ def shrunk_axes(
 ) -> tuple[Float[Array, "rank rank"], Float[Array, " rank"]]:
     """One cell's axes, as columns, and their variances, from its rows' offsets about their centre."""
     own, rank = _Evidence.of(evidence[None], jnp.maximum(evidence.sum(), FEWEST).reshape(1, 1), 1), len(offsets)
-    limits = jnp.full((1, 1), 1e-12), jnp.asarray(rank, float), TAILS, jnp.inf
+    limits = jnp.full((1, 1), 1e-12), jnp.asarray(rank, float), TAILS, jnp.inf, False
     *_, axes, variances = _shaped(offsets.T, jnp.zeros((1, rank)), own, *limits)
     return axes[0], variances[0]
 
@@ -148,6 +148,7 @@ def _shaped(
     dim: Array,
     tails: ArrayLike,
     widest: ArrayLike,
+    selective: ArrayLike,
 ) -> tuple[Array, ...]:
     """Log densities, squared Mahalanobis and plain distances, axes and variances, at the best strength."""
     own, count, left_out, rest = evidence
@@ -176,10 +177,11 @@ def _shaped(
         return _student(distances, volume + jnp.log(kept) + dim * jnp.log(scale), dim, freedom), distances
 
     # The strength is the best for a row at the mean squared distance, which the eigenvalues alone give.
-    strengths = dim * jnp.array(STRENGTHS)
+    # While a cell chooses its rows, its farther ones decide: they pull 1 + 2 / dim times as hard, as in a chi-square.
+    strengths, pull = dim * jnp.array(STRENGTHS), jnp.where(selective, 1 + 2 / dim, 1)
     options = strengths[:, None, None]
     typical = jnp.sum(values / shrunk(options), axis=2, keepdims=True) / count
-    strength = strengths[predict(typical, options, 1, count - 1)[0].argmax(0)]
+    strength = strengths[predict(typical, options, pull, count - 1)[0].argmax(0)]
     metrics = jnp.stack([1 / shrunk(strength), jnp.ones_like(values)], axis=1)
     squares, plain = jnp.minimum(dot(metrics, coordinates**2), 1e30).swapaxes(0, 1)
     return *predict(squares, strength, left_out, rest), plain, axes, shrunk(strength)
