@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 import equinox as eqx
 import jax
+from jax.sharding import AbstractMesh, AxisType
 from jaxtyping import Array
 
 from jaxld._core.result import is_traced
@@ -38,7 +39,9 @@ def on_any_mesh(function: Function) -> Function:
         if varying := tuple({axis for each in types for axis in each.manual_axis_type.varying}):
             # Loops start from constants, which shard_map's check would not let become one device's own values.
             unchecked = jax.jit(jax.shard_map(rejoined, in_specs=jax.P(), out_specs=jax.P(), check_vma=False))
-            return jax.lax.pcast(unchecked(arrays), varying, to="varying")
+            with jax.sharding.use_abstract_mesh(_with_spare_axis(jax.sharding.get_abstract_mesh())):
+                result = unchecked(arrays)
+            return jax.lax.pcast(result, varying, to="varying")
         sharded = [array for array in jax.tree.leaves(arrays) if jax.typeof(array).sharding.mesh.explicit_axes]
         if jax.sharding.get_abstract_mesh().explicit_axes:
             context = contextlib.nullcontext()
@@ -52,6 +55,12 @@ def on_any_mesh(function: Function) -> Function:
             return jax.sharding.auto_axes(rejoined, out_sharding=jax.P())(arrays)
 
     return cast(Function, with_standard_promotion(call))
+
+
+def _with_spare_axis(mesh: AbstractMesh) -> AbstractMesh:
+    """A nested shard_map needs an axis that is not manual yet. One of size 1 moves nothing."""
+    axes = (*mesh.axis_sizes, 1), (*mesh.axis_names, "jaxld"), (*mesh.axis_types, AxisType.Auto)
+    return AbstractMesh(*axes, abstract_device=mesh.abstract_device)
 
 
 def _is_plain_list(node: Any) -> bool:
