@@ -39,9 +39,15 @@ def on_any_mesh(function: Function) -> Function:
         if varying := tuple({axis for each in types for axis in each.manual_axis_type.varying}):
             # Loops start from constants, which shard_map's check would not let become one device's own values.
             unchecked = jax.jit(jax.shard_map(rejoined, in_specs=jax.P(), out_specs=jax.P(), check_vma=False))
-            with jax.sharding.use_abstract_mesh(_with_spare_axis(jax.sharding.get_abstract_mesh())):
-                result = unchecked(arrays)
-            return jax.lax.pcast(result, varying, to="varying")
+            mesh = jax.sharding.get_abstract_mesh()
+
+            def on_spare_axis(arrays: Any) -> Any:
+                with jax.sharding.use_abstract_mesh(_with_spare_axis(mesh)):
+                    result = unchecked(arrays)
+                result = jax.sharding.reshard(result, jax.NamedSharding(mesh, jax.P()))
+                return jax.lax.pcast(result, varying, to="varying")
+
+            return jax.jit(on_spare_axis)(arrays)
         sharded = [array for array in jax.tree.leaves(arrays) if jax.typeof(array).sharding.mesh.explicit_axes]
         if jax.sharding.get_abstract_mesh().explicit_axes:
             context = contextlib.nullcontext()
