@@ -6,11 +6,12 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxld._core.linalg import dot, on_cpu
 
 Carry = TypeVar("Carry")
+TRIANGLE = 512
 RUN = 2**13  # so many float32 terms, added one after another, err by under a part in 4,000
 
 
@@ -89,6 +90,22 @@ def sum_rows(
         return (new, jax.tree.map(lambda term, new, old: term - (new - old), terms, new, sums)), None
 
     return scan_rows(add, (zeros, zeros), width, weight, x, *arrays)[0][0]
+
+
+def running_sum(terms: Float[Array, "... count"]) -> Float[Array, "... count"]:
+    """`cumsum` of finite terms along the last axis, by products with a triangle, which need far fewer kernels."""
+    *shape, count = terms.shape
+    if count <= TRIANGLE:
+        return dot(terms, jnp.tri(count, dtype=terms.dtype).T)
+    runs = running_sum(jnp.pad(terms, [(0, 0)] * len(shape) + [(0, -count % 64)]).reshape(*shape, -1, 64))
+    ends = jnp.pad(runs[..., :-1, -1], [(0, 0)] * len(shape) + [(1, 0)])
+    return (runs + running_sum(ends)[..., None]).reshape(*shape, -1)[..., :count]
+
+
+def compact(mask: Bool[Array, " rows"], size: int) -> tuple[Int[Array, " size"], Int[Array, " rows"]]:
+    """The first `size` places of `mask`, padded with zeros; and each row's rank among them, or else `size`."""
+    rank = jnp.where(mask, jnp.minimum(running_sum(mask.astype(float)) - 1, size), size).astype(int)
+    return jnp.zeros(size, int).at[rank].set(jnp.arange(len(mask)), mode="drop"), rank
 
 
 def sum_by_label(

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 HUGE = 1e12  # units; sums of squares stay far inside float32's range
 LANCZOS_STEPS = 32
@@ -129,9 +129,9 @@ def top_component(
 
 
 def lanczos(
-    apply: Callable[[Array], Array], size: int, count: int, key: PRNGKeyArray
+    apply: Callable[[Array], Array], size: int, count: int, steps: ArrayLike, key: PRNGKeyArray
 ) -> tuple[Float[Array, " k"], Float[Array, "k size"]]:
-    """The top Ritz pairs of a positive semi-definite operator, from a random start."""
+    """The top Ritz pairs of a positive semi-definite operator, from a random start, in up to `LANCZOS_STEPS`."""
 
     def extend(i: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         basis, projected, vector = state
@@ -149,6 +149,6 @@ def lanczos(
         jnp.zeros((LANCZOS_STEPS,) * 2),
         normalise(jax.random.normal(key, (size,))),
     )
-    basis, projected, _ = jax.lax.fori_loop(0, LANCZOS_STEPS, extend, start)
+    basis, projected, _ = jax.lax.fori_loop(0, steps, extend, start)
     values, mixes = top_eigenpairs(projected, count)
     return values, normalise(dot(mixes, basis))

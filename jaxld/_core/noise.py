@@ -3,6 +3,7 @@
 On CPU each draw or split by `jax.random` is a loop of a dozen kernels to compile. A hash fuses into its consumer.
 """
 
+import enum
 import math
 
 import jax
@@ -10,7 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from jaxld._core.blocks import running_sum
+
 _ODD = np.array([0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35], np.uint32)
+
+
+class Draw(enum.IntEnum):
+    """The true random draws, each of which folds its own number into the caller's key. `split` counts from zero."""
+
+    SAMPLE = 2**30
+    BATCH = enum.auto()
+    SPREADS = enum.auto()
+    DENSITY = enum.auto()
+    PROBES = 2**30 + 2**20  # and on, for each batch of them
 
 
 def noise(key: PRNGKeyArray, shape: tuple[int, ...] = (), stream: ArrayLike = 0) -> Float[Array, "*shape"]:
@@ -23,7 +36,7 @@ def noise(key: PRNGKeyArray, shape: tuple[int, ...] = (), stream: ArrayLike = 0)
 
 def choose(weight: Float[Array, " rows"], count: int, key: PRNGKeyArray, stream: ArrayLike = 0) -> Int[Array, " count"]:
     """Draws of a row, in proportion to weight."""
-    below = jnp.cumsum(weight)
+    below = running_sum(weight)
     return jnp.searchsorted(below, below[-1] * noise(key, (count,), stream))
 
 

@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
+from jaxld._core.blocks import compact
 from jaxld._core.linalg import HUGE, divide, dot, factorise
+from jaxld._core.noise import Draw
 from jaxld._core.result import Status
 from jaxld._core.rows import Rows
 from jaxld._core.shapes import Shapes
@@ -97,15 +99,17 @@ def span_of(dim: int, size: int) -> int:
 
 
 def draw(
-    weight: Float[Array, " rows"], size: int, key: PRNGKeyArray
+    weight: Float[Array, " rows"], size: int, key: PRNGKeyArray, use: Draw
 ) -> tuple[Int[Array, " size"], Float[Array, " size"], Float[Array, ""]]:
     """Indices, unbiased weights and the `step` of a Poisson sample that fits in `size` slots."""
     if size >= len(weight):
         return jnp.arange(len(weight)), weight, jnp.zeros(())
-    step = jnp.where((weight > 0).sum() > size, weight.sum() / max(size - 8 * math.sqrt(size), size / 4), 0)
-    chosen = jax.random.uniform(key, weight.shape) * step < weight
-    index = jnp.nonzero(chosen, size=size)[0]
-    return index, jnp.where(jnp.arange(size) < chosen.sum(), jnp.maximum(weight[index], step), 0), step
+    step = jnp.where(
+        jnp.sum(weight > 0, dtype=float) > size, weight.sum() / max(size - 8 * math.sqrt(size), size / 4), 0
+    )
+    chosen = jax.random.uniform(jax.random.fold_in(key, use), weight.shape) * step < weight
+    index = compact(chosen, size)[0]
+    return index, jnp.where(jnp.arange(size) < chosen.sum(dtype=float), jnp.maximum(weight[index], step), 0), step
 
 
 @stage("size", "padded")
@@ -131,7 +135,7 @@ def take_sample(
     sigma = None if sigma is None else sigma / unit
 
     if size < len(given):
-        index, weight, step = draw(frame.clean(rows.x, given)[1], size, key)
+        index, weight, step = draw(frame.clean(rows.x, given)[1], size, key, Draw.SAMPLE)
         index, weight = replicate((index, weight), rows.x)
         x = replicate(frame.clean(rows.x[index], None)[0], rows.x)
     else:

@@ -69,6 +69,11 @@ def repeat(going: Callable[[State], ArrayLike], body: Callable[[State], State], 
     return state
 
 
+def on_host(tree: Any) -> Any:
+    """Outside a trace, as NumPy arrays, whose operators compile nothing."""
+    return tree if is_traced(tree) else jax.device_get(tree)
+
+
 def bucket(size: float, steps: int = 1) -> int:
     """The next of `steps` sizes in each octave, so that similar problems share their compiled programs."""
     whole = max(int(-(-size // 1)), 1)

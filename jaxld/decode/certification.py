@@ -1,7 +1,6 @@
 """`certify`: radii for anyone's centres. `list_decode` is a search, and then this."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -65,15 +64,15 @@ def confine(
     sample: Sample,
     guesses: Array,
     settings: Settings,
-    keys: Sequence[PRNGKeyArray],
+    key: PRNGKeyArray,
     *,
     compiled: bool,
     progress: bool = False,
 ) -> tuple[Forest, Tails, Tree | None]:
     """Leaves of which one confines the true mean, if one of the `guesses` bounds the inliers' spread."""
-    alpha, (root_key, key) = settings.alpha, keys
+    alpha = settings.alpha
     tails = tails_of(sample, alpha, settings.failure_probability, settings.heavy)
-    roots = plant(sample, guesses, tails, alpha, root_key)
+    roots = plant(sample, guesses, tails, alpha, key)
     forest, tree = grow_forest(sample, roots, tails, alpha, settings.degree, key, compiled=compiled, progress=progress)
     return recount(sample, forest, tails), tails, tree
 
@@ -113,9 +112,8 @@ def certify(
     if not len(centres) or not (is_traced(centres) or jnp.isfinite(centres).all()):
         raise ValueError("means needs at least one centre, and no NaN or infinity.")
     settings = Settings.of(rows, alpha, degree, tails, failure_probability)
-    sample_key, *keys = jax.random.split(key, 3)
-    sample = take_sample(rows, alpha, bound, settings.sample_size, sample_key, padded=True)
-    forest = confine(sample, sample.guesses, settings, keys, compiled=is_traced((sample, key)))[0]
+    sample = take_sample(rows, alpha, bound, settings.sample_size, key, padded=True)
+    forest = confine(sample, sample.guesses, settings, key, compiled=is_traced((sample, key)))[0]
     result = _certificate(sample, forest, centres)
     warn_unless_ok(result, rows.x, rows.layout.columns)
     return result

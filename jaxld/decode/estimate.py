@@ -74,19 +74,18 @@ def list_decode(
         trusted = read_trusted("trusted", trusted, rows.layout.template(), rows.layout.columns)
         settings = settings._replace(failure_probability=settings.failure_probability / 2)  # half for their radius
 
-    keys = list(jax.random.split(key, 4))
-    sample = take_sample(rows, alpha, sigma, settings.sample_size, keys[0], padded=True)
+    sample = take_sample(rows, alpha, sigma, settings.sample_size, key, padded=True)
     arguments.require_size_if_traced(size, (sample, trusted))
     proposed = None
     if polish or sigma is None:
         hints = None if trusted is None else _as_hints(sample, trusted)
-        groups = search(rows, sample, alpha, keys[1], listing=True, trusted=hints)
-        entries, sigmas, unexplained = propose(sample, groups, alpha, trusted is not None, keys[1])
+        groups = search(rows, sample, alpha, key, listing=True, trusted=hints)
+        entries, sigmas, unexplained = propose(sample, groups, alpha, trusted is not None, key)
         proposed = (entries, unexplained, groups.classes.shapes) if polish else None
     else:
         sigmas = sample.guesses
 
-    forest, model, tree = confine(sample, sigmas, settings, keys[2:], compiled=size is not None, progress=progress)
+    forest, model, tree = confine(sample, sigmas, settings, key, compiled=size is not None, progress=progress)
     length = min(size or arguments.LARGEST_SIZE, bucket(4 / alpha + 8))
     result = assemble(rows, sample, forest, proposed, model, alpha, length)
     if trusted is not None:

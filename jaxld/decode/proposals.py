@@ -6,6 +6,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxld._core.blocks import map_rows
 from jaxld._core.linalg import peak, root
+from jaxld._core.noise import Draw
 from jaxld._core.sample import Sample, draw
 from jaxld._core.shapes import gate
 from jaxld._core.stage import stage
@@ -79,6 +80,6 @@ def _labelled_rows(sample: Sample, groups: Groups, key: PRNGKeyArray) -> tuple[A
     classes, size = groups.classes, len(groups.indices)
     if sample.sigma is not None or size >= min(len(sample.x), MEASURED):
         return groups.indices, groups.weight, jnp.minimum(classes.label[:size], len(classes.mass))
-    index, weight, _ = draw(sample.weight, MEASURED, jax.random.fold_in(key, 2))
+    index, weight, _ = draw(sample.weight, MEASURED, key, Draw.SPREADS)
     top, label = map_rows(lambda x: peak(classes.scores(x)), sample.x[index], width=len(classes.mass))
     return index, weight, jnp.where(top > -jnp.inf, label, len(classes.mass))

@@ -8,14 +8,13 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxld._core.blocks import sum_by_label
+from jaxld._core.blocks import running_sum, sum_by_label
 from jaxld._core.linalg import divide, root, squared_norm
 from jaxld._core.sample import Sample
 from jaxld._core.sharding import replicate
-from jaxld._core.stage import stage
-from jaxld._core.stats import squares_from
+from jaxld._core.stage import either, on_host, stage
 from jaxld.decode.walk import Forest
 from jaxld.multifilter import Leaf, Tails
 from jaxld.multifilter.subset import junk_odds
@@ -26,18 +25,27 @@ ROUNDS = 3  # a smaller ball rules out more rows, which shrinks it again
 WORTHWHILE = 0.9  # of a leaf's radius; one that could not get below this is left alone
 
 
-@stage()
 def recount(sample: Sample, forest: Forest, tails: Tails) -> Forest:
+    promising = _promising(forest, tails)
+    return either(on_host(promising).any(), lambda: _shrunk(sample, forest, tails, promising), lambda: forest)
+
+
+@stage()
+def _promising(forest: Forest, tails: Tails) -> Bool[Array, " leaves"]:
+    return forest.real & (_widths(forest.leaves, tails.core, tails)[:, 0] < WORTHWHILE * forest.leaves.radius)
+
+
+@stage()
+def _shrunk(sample: Sample, forest: Forest, tails: Tails, promising: Bool[Array, " leaves"]) -> Forest:
     x, leaves, capacity = sample.x, forest.leaves, len(forest.real)
 
     def approach(i: Array, nearest: tuple[Array, Array]) -> tuple[Array, Array]:
-        squares = squares_from(x, leaves.mean[i])
+        squares = squared_norm(x - leaves.mean[i])
         return jnp.minimum(nearest[0], squares), jnp.where(squares < nearest[0], i, nearest[1])
 
-    promising = forest.real & (_widths(leaves, tails.core, tails)[:, 0] < WORTHWHILE * leaves.radius)
     start = jnp.full(len(x), jnp.inf), jnp.zeros(len(x), int)
-    nearest = jax.lax.fori_loop(0, jnp.where(promising.any(), forest.count, 0), approach, start)
-    order = jnp.nonzero(promising, size=capacity)[0]
+    nearest = jax.lax.fori_loop(0, forest.count, approach, start)
+    order = jnp.argsort(~promising)
 
     def shrink(turn: Array, widths: Array) -> Array:
         leaf = jax.tree.map(lambda field: field[order[turn]], leaves)
@@ -64,7 +72,7 @@ def _recounted(
 ) -> Float[Array, "2"]:
     """Each row is measured along the way from this leaf to the one that it is `nearest` to, which is `label`."""
     outside = jnp.where(jnp.unpackbits(leaf.member, count=len(label)) > 0, 0, sample.weight) / tails.mass
-    squares, gaps = squares_from(sample.x, leaf.mean), root(squared_norm(means - leaf.mean))[label]
+    squares, gaps = squared_norm(sample.x - leaf.mean), root(squared_norm(means - leaf.mean))[label]
     along = divide((1 - 1e-4) * (squares + gaps**2) - nearest, 2 * gaps)  # by the law of cosines, less rounding
 
     def again(_: Array, widths: Array) -> Array:
@@ -77,7 +85,7 @@ def _recounted(
         directions = jnp.sum(sum_by_label(pooled, label, len(means)) > 0, dtype=float)
 
         # If even the nearest share of those rows is too far out to be inliers, then fewer of them are.
-        taken = jnp.clip(SHARES[:, None] - (jnp.cumsum(histogram) - histogram)[None], 0, histogram[None])
+        taken = jnp.clip(SHARES[:, None] - (running_sum(histogram) - histogram)[None], 0, histogram[None])
         least = jnp.sum(taken * jnp.arange(BINS, dtype=float)[None], axis=1) * width / SHARES
         allowed = radius + leaf.sigma * tails.scattered_shift(jnp.asarray(SHARES), directions, len(SHARES) * len(means))
         lost = jnp.min(SHARES, where=least > allowed, initial=1)

@@ -1,4 +1,4 @@
-"""List-Decode-Gaussian's loop: one pure step over a stack of subsets, run by a Python worklist or a compiled loop."""
+"""List-Decode-Gaussian's loop: pure steps over a stack of subsets, run by a Python worklist or all in one go."""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt8
 
+from jaxld._core.blocks import compact
 from jaxld._core.sharding import replicate
 from jaxld._core.stage import stage
 from jaxld.decode.naive import Roots
@@ -22,7 +23,7 @@ from jaxld.multifilter.spectral import MAX_DEPTH
 STEPS_PER_LEAF = 4
 SHRINK = 4  # the worklist copies nodes out once they have this many times fewer rows than their array
 FEWEST_COPIED = 4096  # rows; a step on fewer is hardly quicker
-WASTE = 2**16  # rows that copies would have spared; a walk that wastes fewer is not worth a second program
+STRIDE = 8  # steps between visits to the host; a walk that ends sooner is not worth a second program for copies
 
 
 class Forest(eqx.Module):
@@ -58,22 +59,22 @@ class Waiting(NamedTuple):
         node = problem.roots.node(i, problem.tails, problem.x.shape[1])
         return cls(node, Cleared(jnp.zeros_like(node.keep), jnp.zeros(())), jnp.full((), -1, int))
 
-    def packed(self) -> tuple[Array, Array]:
+    def packed(self) -> tuple[UInt8[Array, " rows"], Float[Array, " numbers"]]:
         """As its masks and its numbers. Moving each field on its own would be a kernel of its own to compile."""
-        masks, numbers = eqx.partition(self, lambda field: field.dtype == bool)
-        return ravel_pytree(masks)[0], ravel_pytree(numbers)[0]
+        masks = self.node.keep.astype(jnp.uint8) + 2 * self.cleared.rows.astype(jnp.uint8)
+        return masks, ravel_pytree(eqx.filter(self, lambda field: field.dtype != bool))[0]
 
     def unpack(self, packed: tuple[Array, Array]) -> "Waiting":
         """Another of this shape."""
-        parts = eqx.partition(self, lambda field: field.dtype == bool)
-        return eqx.combine(*(ravel_pytree(part)[1](flat) for part, flat in zip(parts, packed, strict=True)))
+        node, cleared, parent = ravel_pytree(eqx.filter(self, lambda field: field.dtype != bool))[1](packed[1])
+        return Waiting(dataclasses.replace(node, keep=packed[0] & 1 > 0), cleared._replace(rows=packed[0] > 1), parent)
 
 
 class Walk(NamedTuple):
     """The stack's first `height` nodes are waiting. Roots take the lanes that they leave free."""
 
     forest: Forest
-    stack: tuple[Bool[Array, "stack masks"], Float[Array, "stack numbers"]]
+    stack: tuple[UInt8[Array, "stack rows"], Float[Array, "stack numbers"]]
     height: Int[Array, ""]
     next_root: Int[Array, ""]
     steps: Int[Array, ""]
@@ -85,29 +86,25 @@ def run_worklist(
     problem: Problem, degree: int, capacity: int, lanes: int, unit: float, on_steps: Callable[[int], object]
 ) -> tuple[Forest, Tree]:
     """Walk the trees from Python, and record them with lengths multiplied by `unit`."""
-    walk, steps, wasted = _begin(problem, capacity, lanes), 0, 0
-    largest = int(walk.largest)
-    while largest:
-        size = len(problem.x)
-        while size // SHRINK >= max(largest, FEWEST_COPIED):
-            size //= SHRINK
-        wasted += len(problem.x) - size
-        walk, before = _advance(walk, problem, degree, lanes, size if wasted > WASTE else len(problem.x)), steps
+    walk, size, fewest, steps, rows = _begin(problem, capacity, lanes), len(problem.x), 0, 0, len(problem.x)
+    while True:
+        walk, before = _advance(walk, problem, fewest, steps + STRIDE, degree, lanes, size), steps
         largest, steps = map(int, jax.device_get((walk.largest, walk.steps)))
         on_steps(steps - before)
+        if not largest:
+            break
+        size = rows
+        while size // SHRINK >= max(largest, FEWEST_COPIED):
+            size //= SHRINK
+        fewest = size // SHRINK if size // SHRINK >= FEWEST_COPIED else 0
     columns = np.array(walk.record, float)[:steps].T
     columns[5:] *= unit
     return walk.forest, Tree(*columns[:3].astype(int), *columns[3:]).depth_first()
 
 
-@stage("degree", "capacity", "lanes")
 def run_compiled(problem: Problem, degree: int, capacity: int, lanes: int) -> Forest:
-    """The same walk inside one `lax.while_loop`."""
-
-    def advance(walk: Walk) -> Walk:
-        return _advance(walk, problem, degree, lanes, len(problem.x))
-
-    return jax.lax.while_loop(lambda walk: walk.largest > 0, advance, _begin(problem, capacity, lanes)).forest
+    """The same walk in one stride."""
+    return _advance(_begin(problem, capacity, lanes), problem, 0, 2**30, degree, lanes, len(problem.x)).forest
 
 
 @stage("capacity", "lanes")
@@ -126,7 +123,18 @@ def _begin(problem: Problem, capacity: int, lanes: int) -> Walk:
 
 
 @stage("degree", "lanes", "size", donate=("walk",))
-def _advance(walk: Walk, problem: Problem, degree: int, lanes: int, size: int) -> Walk:
+def _advance(
+    walk: Walk, problem: Problem, fewest: ArrayLike, until: ArrayLike, degree: int, lanes: int, size: int
+) -> Walk:
+    """Step while the nodes have more than `fewest` rows and fit in `size`, `until` so many steps are taken."""
+
+    def fits(walk: Walk) -> Array:
+        return (fewest < walk.largest) & (walk.largest <= size) & (walk.steps < until)
+
+    return jax.lax.while_loop(fits, lambda walk: _step_lanes(walk, problem, degree, lanes, size), walk)
+
+
+def _step_lanes(walk: Walk, problem: Problem, degree: int, lanes: int, size: int) -> Walk:
     """Step the top `lanes` nodes together, each on a copy of `size` rows, and put their children in their place."""
     forest, capacity, lane = walk.forest, len(walk.forest.real), jnp.arange(lanes)
     (waiting, live), number = _next(walk, problem, lanes), walk.steps + lane
@@ -161,14 +169,10 @@ def _step(problem: Problem, node: Node, degree: int, size: int) -> Outcome:
     x, weight, _, tails, key = problem
     if size == len(x):
         return main_subroutine(x, weight, node, tails, key, degree)
-    index, used = jnp.nonzero(node.keep, size=size)[0], jnp.arange(size) < node.keep.sum()
+    (index, rank), used = compact(node.keep, size), jnp.arange(size) < node.keep.sum(dtype=float)
     part, weight = replicate((x[index], weight[index]), x)
     outcome = main_subroutine(part, weight, dataclasses.replace(node, keep=used), tails, key, degree)
-
-    def in_place(keep: Array) -> Array:
-        return jnp.zeros(len(x), bool).at[index].max(keep)
-
-    children = tuple(dataclasses.replace(child, keep=in_place(child.keep)) for child in outcome.children)
+    children = tuple(dataclasses.replace(child, keep=node.keep & child.keep[rank]) for child in outcome.children)
     leaf = dataclasses.replace(outcome.leaf, member=jnp.packbits(node.keep))
     return dataclasses.replace(outcome, children=children, leaf=leaf)
 
@@ -193,7 +197,7 @@ def _next(walk: Walk, problem: Problem, lanes: int) -> tuple[Waiting, Bool[Array
 def _sized(walk: Walk, problem: Problem, lanes: int) -> Walk:
     """With the size of its next step, which every process reads."""
     waiting, live = _next(walk, problem, lanes)
-    largest = jnp.where(live[0], jnp.maximum(waiting.node.keep.sum(1, dtype=int).max(), 1), 0)
+    largest = jnp.where(live[0], jnp.maximum(waiting.node.keep.sum(1, dtype=float).max(), 1), 0).astype(int)
     return replicate(walk._replace(largest=largest), problem.x)
 
 

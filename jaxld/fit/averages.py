@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxld._core.blocks import sum_by_label, sum_rows
-from jaxld._core.linalg import divide, peak, squared_norm
+from jaxld._core.linalg import HUGE, divide, peak, squared_norm
 from jaxld._core.rows import Rows
 from jaxld._core.sample import Frame
 from jaxld._core.stage import stage
@@ -36,31 +37,32 @@ class Averages(NamedTuple):
         return Averages(means, total(part * (self.variances + spread)), mass)
 
 
-@stage("width")
-def average(rows: Rows, frame: Frame, classes: Gaussians, width: int) -> tuple[Gaussians, Averages]:
-    """The first `width` classes, and their averages."""
-    classes = classes.first(width)
-    pivots = frame.lift(classes.centres)
+@stage()
+def average(rows: Rows, frame: Frame, classes: Gaussians) -> Averages:
+    pivots, width = frame.lift(classes.centres), len(classes.mass)
 
     def term(weight: Array, x: Array) -> tuple[Array, ...]:
         x, weight = frame.clean(x, weight)
         scores = classes.scores(frame.project(jax.lax.stop_gradient(x)))
+        odds = jnp.exp(scores - jnp.maximum(scores.max(0), -(HUGE**3)))
+        total = jnp.maximum(odds.sum(0), 1)
 
-        def next_best(scores: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
-            top, label = peak(scores)
-            return jnp.where(jnp.arange(width)[:, None] == label, -jnp.inf, scores), (top, label)
+        def share_out(state: tuple[Array, tuple], last: Array) -> tuple[tuple[Array, tuple], None]:
+            odds, sums = state
 
-        tops, labels = jax.lax.scan(next_best, scores, length=SHARERS)[1]
-        shares = jax.nn.softmax(tops, axis=0, where=tops > -jnp.inf) * weight
+            def add() -> tuple[Array, tuple]:
+                top, label = peak(odds)
+                share = jnp.where(last, odds.sum(0), top) / total
+                y, share = x - pivots[label], share * weight
+                terms = share, share[:, None] * y, share * squared_norm(y)
+                more = tuple(old + sum_by_label(term, label, width) for old, term in zip(sums, terms, strict=True))
+                return jnp.where(jnp.arange(width)[:, None] == label, 0, odds), more
 
-        def moments(share: Array, label: Array) -> tuple[Array, ...]:
-            y = jnp.where(share[:, None] > 0, x - pivots[label], 0)
-            return tuple(
-                sum_by_label(each, label, width) for each in (share, share[:, None] * y, share * squared_norm(y))
-            )
+            return jax.lax.cond(odds.max() > jnp.finfo(odds.dtype).eps, add, lambda: state), None
 
-        return jax.tree.map(lambda parts: parts.sum(0), jax.lax.map(lambda pair: moments(*pair), (shares, labels)))
+        start = odds, (jnp.zeros(width), jnp.zeros_like(pivots), jnp.zeros(width))
+        return jax.lax.scan(share_out, start, np.arange(SHARERS) == SHARERS - 1)[0][1]
 
     mass, first, second = sum_rows(term, rows.weight, rows.x, width=max(frame.dim, width))
     move = divide(first, mass[:, None])
-    return classes, Averages(pivots + move, jnp.maximum(divide(second, mass) - squared_norm(move), 0) / frame.dim, mass)
+    return Averages(pivots + move, jnp.maximum(divide(second, mass) - squared_norm(move), 0) / frame.dim, mass)

@@ -1,6 +1,8 @@
 """The rows that the search sees: a batch of bounded size, with its ties spread out and its evidence counted in rows."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -8,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from jaxld._core.linalg import divide, dot, squared_norm
-from jaxld._core.noise import noise
+from jaxld._core.linalg import divide, dot, on_cpu, squared_norm
+from jaxld._core.noise import Draw, noise
 from jaxld._core.sample import Sample, draw
 from jaxld._core.sharding import replicate
 from jaxld._core.stage import bucket, stage
@@ -31,14 +33,11 @@ class Batch(eqx.Module):
     copies: Float[Array, ""]  # how often a row is repeated
     constant: Float[Array, " dim"]  # the value of each column that never varies; zero in the others
     varies: Bool[Array, " dim"]
+    dim: Float[Array, ""]  # how many do
     median: Float[Array, " dim"]
     local_scale: Float[Array, " dim"]  # each column's width at its densest, which gaps between groups do not stretch
     share: Float[Array, ""]  # the least weight of a group that must be found
     widest: Float[Array, ""]  # the most that a group may spread in any direction
-
-    @property
-    def dim(self) -> Float[Array, ""]:
-        return jnp.maximum(self.varies.sum(dtype=self.x.dtype), 1)
 
 
 def batch_size(rows: int, share: float) -> int:
@@ -58,7 +57,7 @@ def take_batch(
 
     The finite `trusted` rows follow the sample's. They are evidence, but have no weight.
     """
-    index, weight, _ = draw(sample.weight, size, key)
+    index, weight, _ = draw(sample.weight, size, key, Draw.BATCH)
     x, index, weight = replicate((sample.x[index], index, weight), sample.x)
     evidence = jnp.minimum(divide(weight, quantile(weight, weight, weight.sum() / 4)), 1)
     more = x[:0] if trusted is None else trusted
@@ -67,7 +66,7 @@ def take_batch(
     evidence = jnp.concatenate([evidence, jnp.where(finite, 1, 0)])
     present, first = jnp.concatenate([weight[:size] > 0, finite]), x[jnp.argmax(weight)]
     x = jnp.where(present[:, None], x, first)
-    varies = jnp.any((x != first) & (evidence[:, None] > 0), axis=0)
+    varies = jnp.where(x != first, evidence[:, None], 0).max(0) > 0
     x = jnp.where(varies, x, 0)
 
     # Rows a golden section apart cover the batch evenly, whatever its order and whichever rows are absent.
@@ -79,7 +78,8 @@ def take_batch(
     local_scale = jnp.where(windows > 0, windows, jnp.inf).min(0)
     tied = jnp.any((runs == 0) & varies) | (repeats > count // RARE)
     widest = jnp.asarray(jnp.inf) if sample.sigma is None else sample.sigma
-    columns = jnp.where(varies, 0, first), varies, jnp.where(count > 0, pilot[count // 2], 0), local_scale
+    dim = jnp.maximum(varies.sum(dtype=x.dtype), 1)
+    columns = jnp.where(varies, 0, first), varies, dim, jnp.where(count > 0, pilot[count // 2], 0), local_scale
     batch = Batch(x, index, weight, evidence, jnp.ones(()), *columns, jnp.asarray(share, float), widest)
     return batch, pilot, tied & (sample.frame.basis is None)
 
@@ -117,14 +117,26 @@ def _hashes(x: Float[Array, "rows dim"]) -> Float[Array, " rows"]:
     return dot(x, jnp.asarray(np.sin(np.arange(1.0, x.shape[1] + 1) ** 2), x.dtype))
 
 
-def cosines_within(
-    batch: Batch, label: Int[Array, " rows"], points: Array, centres: Float[Array, "k dim"], run: int, turn: ArrayLike
-) -> tuple[Int[Array, "runs run"], Float[Array, "runs run run"]]:
-    """The rows by label, cut into runs; and the cosines in each run, about their centres. Each turn has new runs."""
-    rows, label = len(label), jnp.where(batch.evidence > 0, label, len(centres) + 1)
+def compare_mates(
+    summarise: Callable[[Float[Array, "run run"], Int[Array, " run"]], Any],
+    batch: Batch,
+    label: Int[Array, " rows"],
+    offsets: Float[Array, "rows dim"],
+    run: int,
+    turn: ArrayLike,
+) -> tuple[Int[Array, " most"], Any]:
+    """The rows in order of label; and for each `run` of them, a summary of the cosines between their `offsets`.
+
+    `summarise` also gets their labels, and gives a value for each row. Each turn has new runs.
+    """
+    rows = len(label)
     shuffled = jnp.add(np.random.default_rng(0).permutation(rows), turn) % rows
-    keys = jnp.sort(label[shuffled] * rows + jnp.arange(rows), stable=False)  # far faster than a key and its index
-    order = shuffled[keys[: rows // run * run] % rows].reshape(-1, run)
-    offsets = points[order] - centres[label[order]]
-    scales = jax.lax.rsqrt(squared_norm(offsets) + 1e-30) * (batch.evidence[order] > 0)
-    return order, dot(offsets, offsets.mT) * scales[..., None] * scales[:, None]
+    keys = jnp.where(batch.evidence > 0, label, -1)[shuffled] * rows + jnp.arange(rows)
+    order = shuffled[jnp.sort(keys, stable=False)[rows % run :] % rows]  # far faster than a key and its index
+    signs = offsets * jnp.where(batch.evidence > 0, jax.lax.rsqrt(squared_norm(offsets) + 1e-30), 0)[:, None]
+
+    def for_run(mates: Array) -> Any:
+        return summarise(dot(signs[mates], signs[mates].T), label[mates])
+
+    summaries = jax.lax.map(for_run, order.reshape(-1, run), batch_size=None if on_cpu() else rows // run)
+    return order, jax.tree.map(jnp.ravel, summaries)

@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from jaxld._core.blocks import sum_by_label
-from jaxld._core.linalg import divide, dot, normalise, root, squared_distances
+from jaxld._core.blocks import running_sum, sum_by_label
+from jaxld._core.linalg import divide, dot, normalise, root, squared_distances, squared_norm
 from jaxld._core.noise import noise
-from jaxld._core.stage import stage
-from jaxld.fit.batch import GOLDEN, Batch, cosines_within
+from jaxld.fit.batch import GOLDEN, Batch, compare_mates
 from jaxld.fit.cells import TAILS, fit_cells
-from jaxld.fit.em import Fit, cost_of_cell, handicap
+from jaxld.fit.em import cost_of_cell, handicap
 from jaxld.fit.space import Space
+from jaxld.fit.state import Fit
 
-PROPOSALS = 32  # at a time
+PROPOSALS = 32  # in a round at the least, and at a time at the most
 SEEDS_PER_GROUP = 0.625  # of the least weight in a round, if seeds fell evenly; they favour the rows that need them
 MOST_BORN = 128  # in a round
 NEIGHBOURS = 4, 48  # few find a clump of junk, and many see through the noise of many dimensions
@@ -34,16 +34,18 @@ def directions(space: Space, fit: Fit) -> Float[Array, "rows dim"]:
     return normalise(space.rows.points - own)
 
 
-@stage(donate=("fit",))
-def add_cells(batch: Batch, space: Space, fit: Fit, turn: ArrayLike, key: PRNGKeyArray) -> Fit:
+def add_cells(batch: Batch, space: Space, fit: Fit, key: PRNGKeyArray) -> Fit:
     """One round of births, in as many broods of proposals as the least weight calls for."""
+    turn, each = fit.tally.rounds - 1, jnp.arange(size := min(fit.block, PROPOSALS))
     broods = jnp.clip(jnp.ceil(SEEDS_PER_GROUP / (PROPOSALS * batch.share)), 1, MOST_BORN / PROPOSALS).astype(int)
+    broods *= PROPOSALS // size
     (order, below), start = _seed_odds(batch, space, fit, turn), noise(key) + GOLDEN * turn
-    hints = min(len(batch.x) - len(batch.index), PROPOSALS // 2)
+    hints = min(len(batch.x) - len(batch.index), size // 2)
 
     def brood(i: Array, fit: Fit) -> Fit:
-        phase, each = (start + i / broods) % 1, jnp.arange(PROPOSALS)
-        seeds = order[jnp.sum(below < ((each + 1 - phase) / PROPOSALS * below[-1])[:, None], axis=1)]
+        phase = (start + i / broods) % 1
+        places = jnp.sum(below < ((each + 1 - phase) / size * below[-1])[:, None], axis=1, dtype=float)
+        seeds = order[places.astype(int)]
         if hints:  # the trusted rows take every other place, in turn
             hint = len(batch.index) + (turn * broods + i) * hints + each // 2
             seeds = jnp.where((each % 2 == 1) & (each < 2 * hints) & (hint < len(batch.x)), hint, seeds)
@@ -55,25 +57,28 @@ def add_cells(batch: Batch, space: Space, fit: Fit, turn: ArrayLike, key: PRNGKe
 def _with_best(batch: Batch, space: Space, fit: Fit, odds: Float[Array, "proposals rows"], mass: Array) -> Fit:
     """With the proposals that are worth their cost, but for the lesser of two twins."""
     owned, rows = jax.nn.sigmoid(odds) * batch.evidence, batch.evidence.sum()
-    size = owned.sum(1)
-    gain = dot(jax.nn.softplus(odds), batch.evidence) - rows * jnp.log1p(size / rows)
+    size, each = owned.sum(1), jnp.arange(len(odds))
+    softplus = jnp.maximum(odds, 0) + jnp.log(1 + jnp.exp(-jnp.abs(odds)))  # on a CPU, log1p takes three times as long
+    gain = jnp.sum(softplus * batch.evidence, axis=1) - rows * jnp.log1p(size / rows)
     gain -= size * handicap(batch, space, mass)
-    worthwhile = (gain > cost_of_cell(space)) | (~fit.cells.counts.any() & (size == size.max()))
-    gain, each = jnp.where((mass > 0) & worthwhile, gain, -jnp.inf), jnp.arange(PROPOSALS)
+    worthwhile = (gain > cost_of_cell(space)) | ((fit.live.sum() == 0) & (size == size.max()))
+    gain = jnp.where((mass > 0) & worthwhile, gain, -jnp.inf)
     ahead = (gain > gain[:, None]) | ((gain == gain[:, None]) & (each < each[:, None]))
-    shared = dot(owned, owned.T)
-    twins = shared**2 > TWINS**2 * jnp.outer(jnp.diag(shared), jnp.diag(shared))
+    twins = dot(owned, owned.T) ** 2 > TWINS**2 * jnp.outer(squared_norm(owned), squared_norm(owned))
     born = (gain > -jnp.inf) & ~jnp.any(ahead & twins, axis=1)
 
     # Free slots go first, and then those of lighter cells.
-    slot = jax.lax.top_k(-fit.cells.counts, PROPOSALS)[1][jnp.sum(ahead & born, axis=1)]
+    slot = jax.lax.top_k(-fit.cells.counts, len(odds))[1][jnp.sum(ahead & born, axis=1)]
     born &= size > fit.cells.counts[slot]
-    slot, top = jnp.where(born, slot, fit.slots), jnp.max(odds, axis=0, where=born[:, None], initial=0)
-    sums = jnp.exp(-top) + dot(born.astype(float), jnp.exp(jnp.minimum(odds - top, 0)))
-    counts = fit.cells.counts.at[slot].set(size, mode="drop")
-    cells = fit.cells._replace(counts=counts, mass=jnp.where(counts == fit.cells.counts, fit.cells.mass, 0))  # unfitted
-    scores = fit.scores.at[slot].set(odds + fit.total, mode="drop")
-    return fit._replace(cells=cells, scores=scores, total=fit.total + top + jnp.log(sums))
+    slot, kept = jnp.where(born, slot, fit.slots), jnp.where(born[:, None], odds, -jnp.inf)
+    top = jnp.maximum(kept.max(0), 0)
+    sums = jnp.exp(-top) + jnp.exp(kept - top).sum(0)
+
+    def put(table: Array, part: ArrayLike) -> Array:
+        return table.at[slot].set(part, mode="drop")
+
+    cells = fit.cells._replace(counts=put(fit.cells.counts, size), signature=put(fit.cells.signature, 0))
+    return fit._replace(cells=cells, scores=put(fit.scores, odds + fit.total), total=fit.total + top + jnp.log(sums))
 
 
 def _seed_odds(batch: Batch, space: Space, fit: Fit, turn: ArrayLike) -> tuple[Int[Array, " rows"], Array]:
@@ -81,8 +86,12 @@ def _seed_odds(batch: Batch, space: Space, fit: Fit, turn: ArrayLike) -> tuple[I
 
     A row is poorly explained if it is far out, or if it lies in nearly the same direction from its centre as another.
     """
-    order, cosines = cosines_within(batch, fit.label, space.rows.points, fit.cells.centres, MATES, turn)
-    order, closest = order.ravel(), jnp.where(jnp.eye(MATES, dtype=bool), 0, cosines).max(2).ravel()
+
+    def nearest_mate(cosines: Array, _: Array) -> Array:
+        return jnp.where(jnp.eye(MATES, dtype=bool), 0, cosines).max(0)
+
+    offsets = space.rows.points - fit.cells.centres[fit.label]
+    order, closest = compare_mates(nearest_mate, batch, fit.label, offsets, MATES, turn)
     evidence, total, label = batch.evidence[order], fit.total[order], fit.label[order]
     powers = jnp.stack([evidence, evidence * total, evidence * total**2], axis=1)
     rows, first, second = sum_by_label(powers, label, fit.slots + 1)[label].T
@@ -90,7 +99,7 @@ def _seed_odds(batch: Batch, space: Space, fit: Fit, turn: ArrayLike) -> tuple[I
     deviations = jnp.maximum(deviations, closest * jnp.sqrt(batch.dim) - math.sqrt(2 * math.log(MATES)))
     room = jnp.minimum(fit.cells.mass[label] / batch.share, ROOMY) ** 2
     odds = jnp.where(label < fit.slots, jnp.exp(EAGERNESS * jnp.clip(deviations, 0, 3)) * room, ROOMY**3)
-    return order, jnp.cumsum(evidence * divide(odds, jnp.sqrt(rows)))  # the root: no cell takes all of the seeds
+    return order, running_sum(evidence * divide(odds, jnp.sqrt(rows)))  # the root: no cell takes all of the seeds
 
 
 def _propose(
@@ -98,7 +107,7 @@ def _propose(
 ) -> tuple[Array, Array]:
     """A cell for each seed, fitted against the present mixture alone: its log odds at each row, and its mass."""
     each, (fewest, most) = jnp.arange(len(seeds)), NEIGHBOURS
-    largest = jnp.clip(batch.share * jnp.sum(batch.weight > 0), fewest + 1, most)
+    largest = jnp.clip(batch.share * jnp.sum(batch.weight > 0, dtype=float), fewest + 1, most)
     sizes = fewest * (largest / fewest) ** jnp.minimum(1.5 * ((phase + GOLDEN * each) % 1), 1)  # a third are largest
     sizes = jnp.minimum(sizes * batch.copies, most).astype(int)
 
@@ -106,7 +115,7 @@ def _propose(
         odds = state[0]
 
         def nearest() -> Array:
-            bests = odds[:, : odds.shape[1] // LOTS * LOTS].reshape(PROPOSALS, -1, LOTS).max(1)
+            bests = odds[:, : odds.shape[1] // LOTS * LOTS].reshape(len(seeds), -1, LOTS).max(1)
             return (odds >= jax.lax.top_k(bests, most)[0][each, sizes - 1, None]) & (odds > -jnp.inf)
 
         held = jax.lax.cond(i < HELD_STEPS, nearest, lambda: jnp.zeros(odds.shape, bool))

@@ -5,10 +5,11 @@ The objective picks the strength, and an infinite one gives a sphere. It cannot 
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxld._core.linalg import Anchored, divide, dot, factorise, redo, root, squared_norm
@@ -33,12 +34,13 @@ class Cells(NamedTuple):
     variances: Float[Array, "cells rank"]
     residual: Float[Array, " cells"]  # the mean squared length across the basis
     reach: Float[Array, " cells"]  # the Mahalanobis distance that holds its rows
+    signature: Float[Array, " cells"]  # the marks of the rows that it was fitted to
 
     @classmethod
     def free(cls, slots: int, space: Space) -> "Cells":
         (rank, dim), zeros = space.basis.shape, jnp.zeros(slots)
         shape = jnp.zeros((slots, rank, rank)), jnp.ones((slots, rank))
-        return cls(jnp.zeros((slots, dim)), zeros, zeros, *shape, zeros + 1, zeros)
+        return cls(jnp.zeros((slots, dim)), zeros, zeros, *shape, zeros + 1, zeros, zeros)
 
 
 class _Evidence(NamedTuple):
@@ -57,12 +59,21 @@ class _Evidence(NamedTuple):
         return jnp.sum(self.own * values, axis=-1, keepdims=True) / self.counts
 
 
+def tally_terms(batch: Batch, space: Space) -> Float[Array, "rows 4"]:
+    """What a row's evidence adds to a cell's count, mass, squared lengths and signature.
+
+    Each row has its own mark for the last, so that the sum tells one set of rows from another.
+    """
+    marks = np.random.default_rng(0).uniform(0.5, 1.5, len(batch.x))
+    return jnp.stack([jnp.ones(len(marks)), divide(batch.weight, batch.evidence), space.rows.lengths, marks], axis=1)
+
+
 def fit_cells(
     batch: Batch, space: Space, responsibilities: Float[Array, "cells rows"], tails: ArrayLike, selective: ArrayLike
 ) -> tuple[Cells, Float[Array, "cells rows"]]:
     """The cells with these rows, and each row's left-out log density times the count. No reach if `selective`."""
     own, rows, rank = responsibilities * batch.evidence, space.rows, len(space.basis)
-    tallies = dot(own, jnp.stack([jnp.ones(len(batch.x)), divide(batch.weight, batch.evidence), rows.lengths], axis=1))
+    tallies = dot(own, tally_terms(batch, space))
     live, count = tallies[:, 0] > FEWEST, jnp.maximum(tallies[:, :1], FEWEST)
     evidence = _Evidence.of(own, count, batch.copies)
     centres, mean_square, squares = _centred(rows, evidence, jnp.where(live, tallies[:, 2], jnp.inf), space.dim)
@@ -78,21 +89,24 @@ def fit_cells(
         squares = jnp.maximum(squares - along, FLAT * squares)
         mean_square = evidence.mean(squares)
     residual = (mean_square + floor) * count / (count - 1)
-    if rank < centres.shape[1]:
-        more_scores, more_distances = _round(squares, residual, evidence, jnp.maximum(space.residual_dim, 1), tails)
-        scores += jnp.where(space.residual_dim > 0, more_scores, 0)
-        distances += jnp.where(space.residual_dim > 0, more_distances, 0)
+
+    def across() -> Any:
+        if rank == centres.shape[1]:
+            return 0, 0
+        given, dim = _Evidence.of(own, count, batch.copies), jnp.maximum(space.residual_dim, 1)
+        return [jnp.where(space.residual_dim > 0, part, 0) for part in _round(squares, residual, given, dim, tails)]
 
     def measure_reach() -> Array:
-        typical = evidence.mean(jnp.sqrt(distances))
-        return typical + REACH * root(evidence.mean(distances) - typical**2)
+        whole = distances + across()[1]  # worked out anew, or every step would have to store them
+        typical = evidence.mean(jnp.sqrt(whole))
+        return typical + REACH * root(evidence.mean(whole) - typical**2)
 
     reach = jax.lax.cond(selective, lambda: jnp.zeros_like(count), measure_reach)
     counts, mass = jnp.where(live, tallies.T[:2], 0)
     lost = evidence.left_out * (1 / count)
     prior = jnp.log(count) - lost * (1 + lost / 2)  # the log of the count that is left, without one for every row
-    cells = Cells(centres, counts, mass, axes, variances, residual[:, 0], reach[:, 0])
-    return cells, jnp.where(live[:, None], scores + prior, -jnp.inf)
+    cells = Cells(centres, counts, mass, axes, variances, residual[:, 0], reach[:, 0], tallies[:, 3])
+    return cells, jnp.where(live[:, None], scores + across()[0] + prior, -jnp.inf)
 
 
 def shrunk_axes(
@@ -117,11 +131,10 @@ def _centred(rows: Anchored, evidence: _Evidence, summed_lengths: Array, dim: Ar
     blurred = mean_square < 32 * jnp.maximum(dim, 16) * jnp.finfo(own.dtype).eps * lengths
 
     def exactly(cell: Array) -> tuple[Array, Array, Array]:
-        shares = own[cell] / count[cell]
-        pivot = rows.points[jnp.argmax(shares)]
-        centre = pivot + dot(shares, rows.points - pivot)
+        pivot = rows.points[jnp.argmax(own[cell])]
+        centre = pivot + jnp.sum(own[cell, :, None] * (rows.points - pivot), axis=0) / count[cell]
         squares = squared_norm(rows.points - centre)
-        return centre, dot(shares, squares), squares
+        return centre, jnp.sum(own[cell] * squares) / count[cell], squares
 
     rough = rows.pivot + offsets, mean_square, dot(-2 * offsets, rows.offsets.T)
     centres, mean_square, products = redo(rough, blurred, exactly)
@@ -132,10 +145,11 @@ def _centred(rows: Anchored, evidence: _Evidence, summed_lengths: Array, dim: Ar
 def _round(squares: Array, residual: Array, evidence: _Evidence, dim: Array, tails: ArrayLike) -> tuple[Array, Array]:
     """A sphere's log densities and squared Mahalanobis distances."""
     _, count, left_out, rest = evidence
-    scatter, inverse = residual * (count - 1), 1 / (rest * (rest - 1))  # one division serves for three
-    growth = count * (rest - 1) * inverse
-    variance = jnp.maximum(scatter - left_out * growth * squares, FLAT * scatter) * (rest + 1) * inverse * (1 / dim)
-    distances = jnp.minimum(growth**2 * squares / variance, 1e30)
+    # In this form no division waits for another, and no product overflows.
+    squares = jnp.minimum(squares * (count / ((count - 1) * residual)), 1e24)
+    kept = jnp.maximum(rest - left_out * squares, FLAT * rest) * (rest + 1)
+    variance = kept / (rest**2 * (rest - 1)) * ((count - 1) * residual / dim)
+    distances = squares * dim * (count * (rest - 1) / kept)
     freedom = jnp.minimum(tails * jnp.maximum(dim, 2), dim * (count - 1))
     return _student(distances, dim * jnp.log(variance), dim, freedom), distances
 

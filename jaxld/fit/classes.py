@@ -4,7 +4,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Int
+from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray
 
 from jaxld._core.blocks import sum_by_label
 from jaxld._core.linalg import divide, dot, normalise, squared_norm
@@ -12,12 +12,12 @@ from jaxld._core.stage import stage
 from jaxld._core.stats import quantile
 from jaxld.fit.batch import Batch
 from jaxld.fit.cells import HEAVY, TAILS
-from jaxld.fit.em import Fit, settle
-from jaxld.fit.gaussians import Gaussians, gaussians_of
+from jaxld.fit.rounds import Plan, run_rounds
 from jaxld.fit.space import Space
+from jaxld.fit.state import Fit
 
-STEPS = 3  # with more, a measured class drifts from its group towards whatever one cell fits best
-STEPS_WITH_COUNT = 300  # at the most; groups that no valley parts overlap, and EM is then slow
+STEPS = 3.0  # with more, a measured class drifts from its group towards whatever one cell fits best
+STEPS_WITH_COUNT = 300.0  # at the most; groups that no valley parts overlap, and EM is then slow
 GAUSSIAN = 200.0  # degrees of freedom for each dimension; heavier tails would draw overlapping means together
 WALK = 3  # steps from the trusted rows; enough to cross a class of several cells
 EVEN = 0.85  # how far the walk's density may fall within one class
@@ -31,19 +31,25 @@ def fit_classes(
     parent: Int[Array, " cells"],
     count: int | None,
     spherical: bool,
-    dim: int,
-) -> Gaussians:
-    """The groups that `owner` names, heaviest first. `dim` is the number of the caller's columns."""
+    key: PRNGKeyArray,
+) -> tuple[Space, Fit, Int[Array, " cells"]]:
+    """The groups that `owner` names, heaviest first, and their parents."""
     tails = GAUSSIAN if (count and not spherical) or not len(space.basis) else TAILS
-    label, parent, halving_steps = _label_rows(batch, space, fit, owner, parent, count)
-    if spherical:
-        space = _round_space(batch, space, False)
-    held = label if count else None
-    if count and len(space.basis):  # halves start as spheres, as all cells do: with shapes they would stay slabs
-        spheres, fit = _restarted(batch, _round_space(batch, space, True), fit, label, held)
-        fit, label = settle(batch, spheres, fit, halving_steps, tails, False), None
-    fit = settle(batch, *_restarted(batch, space, fit, label, held), STEPS_WITH_COUNT if count else STEPS, tails, False)
-    return gaussians_of(batch, space, fit, parent, dim)
+    plan = Plan(STEPS_WITH_COUNT if count else STEPS, tails, selective=False)
+    fit, parent, halving_steps = _label_rows(batch, space, fit, owner, parent, count)
+    held = _in_classes(fit) if count else None
+    if count and len(space.basis) and not spherical:
+        # Halves start as spheres, as all cells do: with shapes they would stay slabs.
+        spheres, fit = _restarted(_round_space(batch, space, True), fit, held)
+        fit = run_rounds(batch, spheres, fit, plan._replace(steps=halving_steps), key)[0]
+    if count or spherical:
+        space, fit = _restarted(_round_space(batch, space, False) if spherical else space, fit, held)
+    return space, run_rounds(batch, space, fit, plan, key)[0], parent
+
+
+@stage()
+def _in_classes(fit: Fit) -> Bool[Array, " rows"]:
+    return fit.label < fit.slots
 
 
 @stage("keep_units")
@@ -52,27 +58,27 @@ def _round_space(batch: Batch, space: Space, keep_units: bool) -> Space:
 
 
 @stage(donate=("fit",))
-def _restarted(batch: Batch, space: Space, fit: Fit, label: Array | None, held: Array | None) -> tuple[Space, Fit]:
-    """Ready for EM from `label`, or else from the fit's own responsibilities. Rows that are `held` are never junk."""
+def _restarted(space: Space, fit: Fit, held: Array | None) -> tuple[Space, Fit]:
+    """Ready for EM in this space. Rows that are `held` are never junk."""
     if held is not None:  # a cell that must cover several groups fits them poorly, but that does not make them junk
-        space = dataclasses.replace(space, background=space.background - jnp.where(held < fit.slots, 1e3, 0))
-    return space, fit.in_space(space) if label is None else fit.relabelled(batch, space, label)
+        space = dataclasses.replace(space, background=space.background - jnp.where(held, 1e3, 0))
+    return space, fit.in_space(space)
 
 
-@stage("count")
+@stage("count", donate=("fit",))
 def _label_rows(
     batch: Batch, space: Space, fit: Fit, owner: Array, parent: Array, count: int | None
-) -> tuple[Int[Array, " rows"], Int[Array, " cells"], ArrayLike]:
-    """Each row's class and each class's parent; and the steps that halves of classes need, if there are any."""
+) -> tuple[Fit, Int[Array, " cells"], ArrayLike]:
+    """A cell for each class, and its parent; and the steps that halves of classes need, if there are any."""
     slots, trusted = fit.slots, len(batch.x) > len(batch.index)
     order = jax.lax.top_k(sum_by_label(fit.cells.mass, owner, slots), slots)[1]
-    place = jnp.zeros(slots, int).at[order].set(jnp.arange(slots))
+    place = jnp.argsort(order)
     label, parent = jnp.append(place[owner], slots)[fit.label], place[parent[order]]
     if trusted:
         label = jnp.where(_steered(batch, space, fit, label), 0, jnp.minimum(label + 1, slots))
         parent = jnp.append(0, parent[:-1] + 1)
     label, missing = _split_up_to(count, batch, space, label, slots) if count else (label, 0)
-    return label, parent, jnp.where(missing > 0, STEPS_WITH_COUNT, 0)
+    return fit.relabelled(batch, label), parent, jnp.where(missing > 0, STEPS_WITH_COUNT, 0.0)
 
 
 def _steered(batch: Batch, space: Space, fit: Fit, label: Int[Array, " rows"]) -> Bool[Array, " rows"]:
@@ -80,7 +86,7 @@ def _steered(batch: Batch, space: Space, fit: Fit, label: Int[Array, " rows"]) -
 
     This parts classes that touch, and that would otherwise pass for one group.
     """
-    odds = fit.responsibilities(space.temperature) * (batch.evidence > 0)
+    odds = fit.responsibilities(slice(None), space.temperature) * (batch.evidence > 0)
     to_cell = divide(odds, odds.sum(0))
     sizes, trusted = dot(to_cell, batch.evidence), jnp.arange(len(label)) >= len(batch.index)
     density = jnp.where(trusted, 1.0, 0)

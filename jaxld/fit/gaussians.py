@@ -12,9 +12,9 @@ from jaxld._core.linalg import Anchored, divide, dot, root, squared_distances, s
 from jaxld._core.shapes import Shapes, gate
 from jaxld._core.stage import stage
 from jaxld.fit.batch import Batch
-from jaxld.fit.cells import TAILS
-from jaxld.fit.em import Fit
+from jaxld.fit.cells import TAILS, Cells
 from jaxld.fit.space import FLAT, Space
+from jaxld.fit.state import Fit
 
 CORE = 2.5  # deviations of the squared distance; the background takes no row within them
 CONSTANT = 1e-3  # the unit of a constant column beside the others', so that a row which differs there is junk
@@ -30,9 +30,6 @@ class Gaussians(NamedTuple):
     parent: Int[Array, " slots"]  # the first of the groups that no valley parts it from
     shapes: Shapes
     label: Int[Array, " batch"]  # past the last slot for junk
-
-    def first(self, count: int) -> "Gaussians":
-        return self._make([*(table[:count] for table in self[:5]), self.shapes.take(slice(count)), self.label])
 
     def scores(self, x: Float[Array, "rows dim"]) -> Float[Array, "slots rows"]:
         """Log densities times masses, up to a constant; minus infinity beyond a threshold."""
@@ -50,10 +47,10 @@ class Gaussians(NamedTuple):
         return jnp.where(live[:, None] & (squares <= self.thresholds[:, None] ** 2), scores, -jnp.inf)
 
 
-@stage("dim")
-def gaussians_of(batch: Batch, space: Space, fit: Fit, parent: Int[Array, " slots"], dim: int) -> Gaussians:
-    """`dim` is the number of the caller's columns."""
-    cells, has_residual = fit.cells, space.residual_dim > 0
+@stage("width", "dim")
+def gaussians_of(batch: Batch, space: Space, fit: Fit, parent: Int[Array, " slots"], width: int, dim: int) -> Gaussians:
+    """The first `width` cells. `dim` is the number of the caller's columns."""
+    cells, has_residual = jax.tree.map(lambda table: table[:width], fit.cells), space.residual_dim > 0
     across = jnp.maximum(batch.dim + dim - len(space.units) - space.rank, 1)  # the residual's true dimension
     counted = jnp.where(space.rank > 0, space.residual_dim, across)  # a sphere's residual is all there is
     axes = cells.axes.mT * jnp.sqrt(cells.variances)[..., None]
@@ -65,19 +62,19 @@ def gaussians_of(batch: Batch, space: Space, fit: Fit, parent: Int[Array, " slot
         residual_dim=counted,
         residual_weight=jnp.where(has_residual, counted / across, 1),
     ).normalised(dim)
-    thresholds = root(_reach(batch, space, fit) * (space.rank + counted) / space.dim) * sigmas
+    thresholds = root(_reach(batch, space, fit, cells) * (space.rank + counted) / space.dim) * sigmas
     return Gaussians(
-        cells.centres * space.units + batch.constant, cells.mass, sigmas, thresholds, parent, shapes, fit.label
+        cells.centres * space.units + batch.constant, cells.mass, sigmas, thresholds, parent[:width], shapes, fit.label
     )
 
 
-def _reach(batch: Batch, space: Space, fit: Fit) -> Float[Array, " slots"]:
+def _reach(batch: Batch, space: Space, fit: Fit, cells: Cells) -> Float[Array, " slots"]:
     """The squared Mahalanobis distance that holds a cell's rows, or at which the background takes over."""
-    cells, lacking = fit.cells, len(space.basis) - space.rank
+    lacking = len(space.basis) - space.rank
     volume = jnp.log(cells.variances).sum(1) - lacking * jnp.log(cells.variances.min(1, initial=1e30))
     volume += space.residual_dim * jnp.log(cells.residual / jnp.maximum(space.residual_dim, 1))
-    junk = sum_by_label(batch.evidence * jnp.logaddexp(*fit.junk_scores(space)), fit.label, fit.slots)
-    junk = divide(junk, sum_by_label(batch.evidence, fit.label, fit.slots))
+    terms = batch.evidence * jnp.logaddexp(*fit.junk_scores(space)), batch.evidence
+    junk = divide(*(sum_by_label(term, fit.label, len(cells.counts)) for term in terms))
     lead = jnp.log(cells.counts) - (volume + space.dim * math.log(2 * math.pi)) / 2 - junk
     freedom = jnp.minimum(TAILS * jnp.maximum(space.dim, 2), space.dim * cells.counts)
     crossing = freedom * jnp.expm1(2 * lead / (freedom + space.dim))

@@ -11,8 +11,8 @@ from jaxld._core.linalg import dot, peak, squared_norm
 from jaxld._core.stage import either, stage
 from jaxld.fit.batch import Batch
 from jaxld.fit.cells import HEAVY, SLACK
-from jaxld.fit.em import Fit
 from jaxld.fit.space import Space
+from jaxld.fit.state import Fit
 from jaxld.fit.valleys import compare
 
 PAIRS = 8  # tested at a time
@@ -47,14 +47,15 @@ class Overlap(NamedTuple):
 @stage()
 def overlap_of(batch: Batch, space: Space, fit: Fit) -> Overlap:
     def measure(block: Array, table: Array) -> Array:
-        odds = jnp.concatenate([fit.responsibilities(each, block) for each in (space.temperature, 1)])
+        logs = fit.live_scores(block) - fit.total
+        odds = jnp.concatenate([jnp.exp(logs / space.temperature), jnp.exp(logs)])
         sums = sum_by_label((odds * batch.evidence).T, fit.label, fit.slots)
         return paste(table, sums.reshape(fit.slots, 2, fit.block).transpose(2, 0, 1), block * fit.block)
 
-    table, counts = jax.lax.fori_loop(0, fit.blocks, measure, jnp.zeros((fit.slots, fit.slots, 2))), fit.cells.counts
-    shared, fewer = table[..., 0] + table[..., 0].T, jnp.minimum(counts[:, None], counts)
-    touching = jnp.any((shared >= 2 * TOUCHING * fewer) & (fewer > 0) & ~jnp.eye(fit.slots, dtype=bool))
-    return Overlap(table, touching)
+    table = jax.lax.fori_loop(0, fit.blocks(fit.live), measure, jnp.zeros((fit.slots, fit.slots, 2)))
+    shared, fewer = table[..., 0] + table[..., 0].T, jnp.minimum(fit.cells.counts[:, None], fit.cells.counts)
+    touching = (shared >= 2 * TOUCHING * fewer) & (fewer > 0) & ~jnp.eye(fit.slots, dtype=bool)
+    return Overlap(table, touching.sum(dtype=float) > 0)
 
 
 def join(batch: Batch, space: Space, fit: Fit, overlap: Overlap, rule: Rule, owner: Any) -> Int[Array, " cells"]:

@@ -12,17 +12,17 @@ from jaxld._core.blocks import sum_by_label
 from jaxld._core.result import is_traced
 from jaxld._core.rows import Rows
 from jaxld._core.sample import Sample
-from jaxld._core.stage import bucket, either, stage
+from jaxld._core.stage import bucket, either, on_host, stage
 from jaxld.fit.averages import Averages, average
 from jaxld.fit.batch import Batch, batch_size, dequantise, take_batch
 from jaxld.fit.cells import HEAVY
 from jaxld.fit.checks import check
 from jaxld.fit.classes import fit_classes
-from jaxld.fit.em import BLOCK, Fit
-from jaxld.fit.gaussians import Gaussians
+from jaxld.fit.gaussians import Gaussians, gaussians_of
 from jaxld.fit.growth import grow, take_shapes
 from jaxld.fit.merging import Overlap, Rule, join, overlap_of
 from jaxld.fit.space import RANK, Space
+from jaxld.fit.state import BLOCK, Fit
 from jaxld.fit.units import Spheres, in_better_units
 
 SLOTS_PER_GROUP = 5  # of the least weight: clumps of junk a quarter as heavy each get a cell
@@ -92,7 +92,8 @@ def search(
         if audit and (found := audit(*_labelled(sample, batch, fit, owner), fit.slots)) is not None:
             fit = _with_groups(batch, fit, found)
         parent = join(batch, space, fit, overlap, rule._replace(separation=math.inf), owner) if listing else owner
-        return fit_classes(batch, space, fit, owner, parent, count, spherical, sample.frame.dim)
+        space, fit, parent = fit_classes(batch, space, fit, owner, parent, count, spherical, key)
+        return gaussians_of(batch, space, fit, parent, _width(fit.cells.mass), sample.frame.dim)
 
     def as_spheres() -> Gaussians:
         found = classes(best.space, best.fit, best.overlap, 0.0, best.owner)
@@ -109,9 +110,10 @@ def search(
     on_stage()
     found = either(best.round, as_spheres, with_shapes)
     on_stage()
-    found, averages = average(rows, sample.frame, found, _width(found.mass))
+    averages = average(rows, sample.frame, found)
     on_stage()
-    return Groups(averages, found, batch.index, batch.weight, _is_crowded(found.mass, share, most_slots))
+    crowded = (on_host(found.mass) >= HEAVY * share).sum() >= 0.9 * most_slots
+    return Groups(averages, found, batch.index, batch.weight, crowded)
 
 
 def _batch_rows(rows: Rows, sample: Sample, share: float) -> int:
@@ -126,16 +128,11 @@ def _slots(share: float, count: int | None, rows: int) -> tuple[int, int]:
     return first, most
 
 
-@stage()
-def _is_crowded(mass: Array, share: ArrayLike, slots: ArrayLike) -> Bool[Array, ""]:
-    return jnp.sum(mass >= HEAVY * share) >= 0.9 * slots
-
-
 def _width(mass: Float[Array, " slots"]) -> int:
     """Outside a trace, later stages can leave most of the free slots behind."""
     if is_traced(mass):
         return len(mass)
-    return min(len(mass), bucket(max(FEWEST_CLASSES, sum(each > 0 for each in mass.tolist()))))
+    return min(len(mass), bucket(max(FEWEST_CLASSES, np.count_nonzero(mass)), 2))
 
 
 def _singletons(fit: Fit) -> Any:

@@ -11,9 +11,9 @@ from jaxld._core.linalg import dot
 from jaxld._core.stage import either, stage
 from jaxld.fit.batch import Batch
 from jaxld.fit.births import directions
-from jaxld.fit.em import Fit
 from jaxld.fit.merging import Overlap
 from jaxld.fit.space import RANK, Space
+from jaxld.fit.state import Fit
 
 # Nats for each row and column that learned units must gain, in the columns that are too many for a shape to rescale.
 # Pixels and principal components gain less, and are best left alone; columns in truly different units gain far more.

@@ -69,18 +69,17 @@ def learn_mixture(
     span = span_of(rows.x.shape[1], kept_rows)
     check_degree(degree or 1, span if polish else subspace_rank(share, span))
 
-    keys = list(jax.random.split(key, 3))
-    sample = take_sample(rows, share, sigma, kept_rows, keys[0], padded=True)
+    sample = take_sample(rows, share, sigma, kept_rows, key, padded=True)
     arguments.require_size_if_traced(size, (sample, key))
     driver = {"compiled": size is not None, "progress": progress}
     if polish:
-        audit = None if count else functools.partial(spheres_within, share, degree or 1, keys[2], **driver)
+        audit = None if count else functools.partial(spheres_within, share, degree or 1, key, **driver)
         options = {"count": count, "spherical": spherical, "audit": audit}
         with tqdm(desc="learn_mixture", total=4, unit=" stages", disable=not progress or bool(size)) as bar:
-            groups = search(rows, sample, share, keys[1], on_stage=bar.update, **options)
+            groups = search(rows, sample, share, key, on_stage=bar.update, **options)
         averages, crowded, classes = groups.averages, groups.crowded, groups.classes
     else:
-        (averages, crowded), classes = learn_spheres(rows, sample, share, degree or 1, keys[1], **driver), None
+        (averages, crowded), classes = learn_spheres(rows, sample, share, degree or 1, key, **driver), None
     length = min(size or arguments.LARGEST_SIZE, count or bucket(1 / (HEAVY * share)))
     result = _assemble(rows, sample, averages, classes, crowded, share, count, spherical, length)
     result = with_length(result, size)

@@ -51,8 +51,7 @@ def spheres_within(
 
     None if no group fails, so that the trees need not even be compiled.
     """
-    check_key, key = jax.random.split(key)
-    scales = failing_scales(sample, label, share, slots, check_key)
+    scales = failing_scales(sample, label, share, slots, key)
     if not is_traced(scales) and np.isinf(scales).all():
         return None
     return _classes(*_suspects(sample, label, scales), share, PLAIN, degree, key, **driver)[0]
@@ -76,10 +75,10 @@ def _classes(
     progress: bool,
 ) -> tuple[Int[Array, " rows"], Bool[Array, ""]]:
     """List decoding at each guess, then each row's class of hypotheses; and whether every tree was finished."""
-    keys, tails = list(jax.random.split(key, 3)), tails_of(sample, HEAVY * share, 1e-3, False)
-    roots = plant(sample, guesses, tails, share, keys[0])
-    forest = grow_forest(sample, roots, tails, share, degree, keys[1], compiled=compiled, progress=progress)[0]
-    return cluster(sample, forest, share, stretch, keys[2]), forest.complete
+    tails = tails_of(sample, HEAVY * share, 1e-3, False)
+    roots = plant(sample, guesses, tails, share, key)
+    forest = grow_forest(sample, roots, tails, share, degree, key, compiled=compiled, progress=progress)[0]
+    return cluster(sample, forest, share, stretch, key), forest.complete
 
 
 @stage()

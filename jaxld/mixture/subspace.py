@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxld._core.linalg import Anchored, divide, dot, factorise, normalise, root, squared_distances, squared_norm
 from jaxld._core.new_rows import for_each_row, rows_like
-from jaxld._core.noise import choose
+from jaxld._core.noise import Draw, choose
 from jaxld._core.rows import Layout
 from jaxld._core.sample import Sample, draw
 from jaxld._core.stage import stage, with_standard_promotion
@@ -59,7 +59,7 @@ def find_subspace(sample: Sample, share: float, key: PRNGKeyArray) -> Subspace:
     rank = subspace_rank(share, dim)
     if rank == dim:
         return Subspace(jnp.zeros(dim), jnp.eye(dim))
-    index, weight, _ = draw(sample.weight, math.ceil(max(200, dim / 4) / share), keys[0])
+    index, weight, _ = draw(sample.weight, math.ceil(max(200, dim / 4) / share), keys[0], Draw.BATCH)
     x = sample.x[index]
 
     # A probe's scale is its distance to the rows around it. A row takes after its nearest probe, unless that is far.

@@ -4,19 +4,38 @@ import functools
 import math
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxld._core.blocks import sum_by_label
 from jaxld._core.linalg import dot, squared_norm
 from jaxld._core.stage import with_standard_promotion
 from jaxld.multifilter.margins import LIFT
-from jaxld.multifilter.plans import BINS, SPLITS, sound_plans
+from jaxld.multifilter.plans import BINS, sound_plans
 from jaxld.multifilter.preference import choose_plan
 from jaxld.multifilter.subset import Cut, Stage, Subset, Verdict
 from jaxld.multifilter.tails import LEVELS
+
+
+class _Functions(NamedTuple):
+    """The arguments of `basic_multifilter`, with a row for each function; and the unit vectors of linear ones."""
+
+    values: Float[Array, "functions rows"]
+    margins: Float[Array, "functions 2 levels"]
+    stage: Int[Array, " functions"]
+    background: Float[Array, " functions"]
+    ceiling: Float[Array, " functions"]
+    directions: Float[Array, "functions dim"]
+
+    @classmethod
+    def of(
+        cls, values: Array, margins: Array, stage: Stage, background: ArrayLike, ceiling: ArrayLike, directions: Array
+    ) -> "_Functions":
+        count = len(values)
+        scalars = (jnp.broadcast_to(each, count) for each in (int(stage), background, ceiling))
+        margins = jnp.broadcast_to(margins, (count, 2, len(LEVELS)))
+        return cls(values, margins, *scalars, jnp.broadcast_to(directions, (count, directions.shape[-1])))
 
 
 class _Decision(NamedTuple):
@@ -50,28 +69,8 @@ def basic_multifilter(
         background: the variance that other directions will have whatever is cut here.
         ceiling: a known upper bound on the inliers' location.
     """
-    inside, margins = subset.weight > 0, jnp.broadcast_to(margins, (2, len(LEVELS)))
-    pad = jnp.minimum(1.5 * margins[0, 0], 3)
-    low = jnp.where(inside, values, values.max(1, keepdims=True)).min(1) - pad
-    width = (jnp.where(inside, values, low[:, None]).max(1) + pad - low) / BINS
-    bins = jnp.clip((values - low[:, None]) / width[:, None], 0, BINS - 1).astype(jnp.int32)
-    histograms = jax.vmap(lambda bins: sum_by_label(subset.weight, bins, BINS))(bins)
-
-    decide = functools.partial(_decide, subset, margins, stage, degree, background)
-    decisions, ranges = jax.vmap(decide)(histograms, width, jnp.subtract(ceiling, low) / width)
-    best = jnp.argmax(decisions.gain)
-    decision = jax.tree.map(lambda field: field[best], decisions)
-
-    def locations(pairs: Array, low: Array, width: Array) -> Array:
-        # The end bins also stand for every location beyond the rows.
-        edges = low + width * (pairs + jnp.arange(2))
-        return jnp.where(pairs == jnp.array([0, BINS - 1]), jnp.array([-jnp.inf, jnp.inf]), edges)
-
-    keep = inside & (bins[best] >= decision.bins[:, :1]) & (bins[best] <= decision.bins[:, 1:])
-    feasible = locations(decision.feasible, low[best], width[best])
-    nowhere = jnp.zeros_like(subset.mean)
-    cut = Cut(decision.verdict, jnp.asarray(int(stage)), keep, decision.kept, feasible, nowhere, decision.gain)
-    return cut, best, locations(ranges, low[:, None], width[:, None])
+    functions = _Functions.of(values, margins, stage, background, ceiling, jnp.zeros_like(subset.mean))
+    return _best_cut(subset, functions, degree)
 
 
 @with_standard_promotion
@@ -85,9 +84,8 @@ def linear_multifilter(
     background: ArrayLike = 1.0,
 ) -> tuple[Cut, Float[Array, "k 2"]]:
     """BasicMultifilter along unit `directions`, and the range in which each leaves the inliers' mean."""
-    values, margins = dot(directions, subset.y.T), jnp.stack([subset.tails.margins(), subset.tails.margins(2)])
-    cut, best, ranges = basic_multifilter(subset, values, margins, stage, degree=degree, background=background)
-    return eqx.tree_at(lambda cut: cut.direction, cut, directions[best]), ranges
+    cut, _, ranges = _best_cut(subset, _projections(subset, directions, stage, background), degree)
+    return cut, ranges
 
 
 @with_standard_promotion
@@ -97,16 +95,59 @@ def ball_multifilter(subset: Subset, radius: Float[Array, ""], degree: int = 1) 
 
     This clears junk that is wide in all directions at once.
     """
+    return _best_cut(subset, _distances(subset, radius), degree)[0]
+
+
+def ball_or_linear(
+    subset: Subset, radius: Float[Array, ""], directions: Float[Array, "k dim"], background: ArrayLike
+) -> tuple[Cut, Float[Array, "k 2"]]:
+    """`ball_multifilter`'s cut, or else `linear_multifilter`'s, at degree 1. Together they compile as one."""
+    both = _distances(subset, radius), _projections(subset, directions, Stage.BASIC, background)
+    cut, _, ranges = _best_cut(subset, jax.tree.map(lambda *parts: jnp.concatenate(parts), *both), 1)
+    return cut, ranges[1:]
+
+
+def _projections(subset: Subset, directions: Array, stage: Stage, background: ArrayLike) -> _Functions:
+    margins = jnp.stack([subset.tails.margins(), subset.tails.margins(2)])
+    return _Functions.of(dot(directions, subset.y.T), margins, stage, background, math.inf, directions)
+
+
+def _distances(subset: Subset, radius: Array) -> _Functions:
     ceiling = jnp.sqrt(radius**2 + subset.tails.dim + LIFT**2)
     distances, margins = jnp.sqrt(squared_norm(subset.y) + LIFT**2)[None], subset.tails.distance_margins()
-    return basic_multifilter(subset, distances, margins, Stage.BALL, degree=degree, ceiling=ceiling)[0]
+    return _Functions.of(distances, margins, Stage.BALL, 1.0, ceiling, jnp.zeros_like(subset.mean))
+
+
+def _best_cut(subset: Subset, functions: _Functions, degree: int) -> tuple[Cut, Array, Array]:
+    """The cut with the most gain, but that any by the ball comes first."""
+    inside, (values, margins, stages, background, ceiling, directions) = subset.weight > 0, functions
+    pad = jnp.minimum(1.5 * margins[:, 0, 0], 3)
+    low = jnp.where(inside, values, values.max(1, keepdims=True)).min(1) - pad
+    width = (jnp.where(inside, values, low[:, None]).max(1) + pad - low) / BINS
+    bins = jnp.clip((values - low[:, None]) / width[:, None], 0, BINS - 1).astype(jnp.int32)
+    histograms = jax.vmap(lambda bins: sum_by_label(subset.weight, bins, BINS))(bins)
+
+    decide, by_ball = jax.vmap(functools.partial(_decide, subset, degree)), stages == Stage.BALL
+    decisions, ranges = decide(margins, by_ball, background, histograms, width, (ceiling - low) / width)
+    best = jnp.argmax(jnp.where(by_ball, jnp.where(decisions.verdict == Verdict.YES, -1, jnp.inf), decisions.gain))
+    decision = jax.tree.map(lambda field: field[best], decisions)
+
+    def locations(pairs: Array, low: Array, width: Array) -> Array:
+        # The end bins also stand for every location beyond the rows.
+        edges = low + width * (pairs + jnp.arange(2))
+        return jnp.where(pairs == jnp.array([0, BINS - 1]), jnp.array([-jnp.inf, jnp.inf]), edges)
+
+    keep = inside & (bins[best] >= decision.bins[:, :1]) & (bins[best] <= decision.bins[:, 1:])
+    feasible = locations(decision.feasible, low[best], width[best])
+    cut = Cut(decision.verdict, stages[best], keep, decision.kept, feasible, directions[best], decision.gain)
+    return cut, best, locations(ranges, low[:, None], width[:, None])
 
 
 def _decide(
     subset: Subset,
-    margins: Array,
-    stage: Stage,
     degree: int,
+    margins: Array,
+    by_ball: Bool[Array, ""],
     background: ArrayLike,
     histogram: Float[Array, " bins"],
     width: Float[Array, ""],
@@ -115,11 +156,11 @@ def _decide(
     """The verdict on one histogram, and its feasible range."""
     # Be slow to say NO: a class that fits nowhere as a Gaussian is given the margins of any shape of its variance.
     options = jnp.stack([margins, jnp.maximum(margins, subset.tails.lenient_margins())]) / width
-    plans = sound_plans(subset, histogram, options, ceiling, 1 if stage == Stage.BALL else 1 + SPLITS)
-    plan, levels, gain = choose_plan(subset, histogram, width, plans, degree, background)
+    plans = sound_plans(subset, histogram, options, ceiling)
+    plan, levels, gain = choose_plan(subset, histogram, width, plans, degree, background, ~by_ball)
 
     # Failing those, drop the rows that no inlier could be: a handful of them can own a higher-degree eigenvector.
-    tidy = (gain == 0) & (stage == Stage.BALL) & jnp.any((jnp.arange(BINS) > plans.last[0, 0, -1]) & (histogram > 0))
+    tidy = (gain == 0) & by_ball & jnp.any((jnp.arange(BINS) > plans.last[0, 0, -1]) & (histogram > 0))
     chosen = plan, jnp.arange(2), jnp.where(tidy, len(LEVELS) - 1, levels)
     conditions = [~plans.possible, plan > 0, (gain > 0) | tidy]
     decision = _Decision(

@@ -18,8 +18,8 @@ MOST_ROWS = 1e5  # beyond, float32 would blur the exponent; a margin for fewer r
 HALVINGS = 12
 
 # Every point of these grids gives a bound, so they only affect how tight it is.
-_HEIGHTS = np.geomspace(0.03, 14, 16, dtype=np.float32)[:, None]
-_REACHES = np.geomspace(0.3, 1.2, 10, dtype=np.float32)[None]
+_HEIGHTS = np.geomspace(0.03, 14, 16, dtype=np.float32).repeat(10)
+_REACHES = np.tile(np.geomspace(0.3, 1.2, 10, dtype=np.float32), 16)
 _TILTS = np.geomspace(0.005, 100, 32, dtype=np.float32)[:, None]
 _STRETCHES = 96
 
@@ -52,10 +52,10 @@ def _log_failure(margin: Array, excess: Array, level: Array, sides: Array, count
     reach = excess * _REACHES
     rate = _HEIGHTS / reach**2
     width = jnp.sqrt(1 + 2 * rate)
-    within = (
-        jnp.exp(-rate * (margin / width) ** 2) / width * (ndtr(width * reach - margin / width) - ndtr(-margin / width))
-    )
-    saving = jnp.log1p(sides * (jnp.exp(_HEIGHTS) * (ndtr(-margin) + within) - ndtr(reach - margin)))
+    limits = jnp.broadcast_arrays(width * reach - margin / width, -margin / width, reach - margin, -margin)
+    upper, lower, near, past = ndtr(jnp.stack(limits))
+    within = jnp.exp(-rate * (margin / width) ** 2) / width * (upper - lower)
+    saving = jnp.log1p(sides * (jnp.exp(_HEIGHTS) * (past + within) - near))
     exponent = (count * (saving - _HEIGHTS * sides * level)).reshape(-1, 1)
     step = (1.5 * dim**0.5 + 5) / _STRETCHES
     ends = step * np.arange(1, _STRETCHES + 1, dtype=np.float32)[None]

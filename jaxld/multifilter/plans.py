@@ -29,14 +29,13 @@ def sound_plans(
     histogram: Float[Array, " bins"],
     margins: Float[Array, "2 sides levels"],
     ceiling: Array,
-    count: int,
 ) -> Plans:
-    """The first `count` plans. `margins` and `ceiling` are in bins; the wider margins are a second try."""
+    """`margins` and `ceiling` are in bins; the wider margins are a second try."""
     below = jnp.cumulative_sum(histogram, include_initial=True)
     options = jnp.minimum(jnp.ceil(margins), BINS).astype(int)
     fits = jax.vmap(lambda steps: _feasible(below, steps, subset))(options) & (jnp.arange(BINS) <= ceiling)
     feasible, steps = (jnp.where(fits[0].any(), *pair) for pair in (fits, options))
-    ranges, steps = _ranges(feasible)[:count], steps[0]
+    ranges, steps = _ranges(feasible), steps[0]
 
     # A child keeps its range and one margin around it. Of the rows that it drops, those within margin j of the range
     # might all be inliers, and of those further out at most a share LEVELS[j] of the inliers can be.

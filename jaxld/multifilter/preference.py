@@ -21,7 +21,13 @@ class Choice(NamedTuple):
 
 
 def choose_plan(
-    subset: Subset, histogram: Float[Array, " bins"], width: Array, plans: Plans, degree: int, background: ArrayLike
+    subset: Subset,
+    histogram: Float[Array, " bins"],
+    width: Array,
+    plans: Plans,
+    degree: int,
+    background: ArrayLike,
+    may_split: Array,
 ) -> Choice:
     """For a certificate of `degree`, where other directions will keep a variance of `background`."""
     tails, below = subset.tails, jnp.cumulative_sum(histogram, include_initial=True)
@@ -43,7 +49,7 @@ def choose_plan(
 
     occupied = jnp.cumulative_sum(histogram > 0, dtype=int, include_initial=True)
     drops = jnp.all(occupied[ends + 1] - occupied[starts] < occupied[-1], axis=1)
-    shrinks = drops & (~splits | (squared_norm(shares) <= 1))  # the multifilter condition
+    shrinks = drops & (~splits | (may_split & (squared_norm(shares) <= 1)))  # the multifilter condition
     # Trimming narrows even a Gaussian, and more so in its higher moments.
     narrows = (spreads.max(1) <= jnp.where(splits | (degree == 1), 0.9, 0.82) * spread) | (shares.max(1) <= 0.85)
     gains = jnp.where(shrinks & narrows & (radii.max(1) < radius), 1 - radii.max(1) / radius, 0)

@@ -20,6 +20,7 @@ from jaxld.polynomials.evaluation import symmetric_harmonic
 MAX_TENSOR = 2**22  # entries
 MAX_DEPTH = 64  # spectral checks of one degree on a path down the tree
 LEADING = 4
+SCOUTING = 12  # Lanczos steps for the top vector; the bounds hold for any, and one that stands out is found soon
 ROUNDING = 1e-4  # of the top eigenvalue
 
 
@@ -97,16 +98,17 @@ def spectral_check(subset: Subset, degree: int, key: PRNGKeyArray) -> Spectrum:
     def apply(vector: Array) -> Array:
         return weighted_features(vector, 1.0, -dot(mean, vector))
 
-    def beside(found: Array, key: PRNGKeyArray) -> tuple[Array, tuple[Array, Array]]:
+    def beside(found: Array, run: tuple[Array, PRNGKeyArray]) -> tuple[Array, tuple[Array, Array]]:
         """Lanczos in the space orthogonal to `found`."""
 
         def deflate(vector: Array) -> Array:
             return vector - dot(found, vector) * found
 
-        values, vectors = lanczos(lambda vector: deflate(apply(deflate(vector))), size, LEADING, key)
+        values, vectors = lanczos(lambda vector: deflate(apply(deflate(vector))), size, LEADING, *run)
         return vectors[0], (values[0], vectors)
 
-    (first, second), vectors = jax.lax.scan(beside, jnp.zeros(size), jax.random.split(key))[1]
+    runs = jnp.array([SCOUTING, LANCZOS_STEPS]), jax.random.split(key)
+    (first, second), vectors = jax.lax.scan(beside, jnp.zeros(size), runs)[1]
     top = vectors[0, 0]
     coupling = jnp.sqrt(squared_norm(apply(top) - first * top))
     # Lanczos falls short by a share `miss` with probability 1.648 sqrt(size) exp(-sqrt(miss) (2 steps - 1)) at most

@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt8
 
 from jaxld._core.linalg import dot, normalise, root, rounding, squared_norm
 from jaxld._core.stage import stage
-from jaxld.multifilter.basic import ball_multifilter, linear_multifilter
+from jaxld.multifilter.basic import ball_multifilter, ball_or_linear
 from jaxld.multifilter.certificate import certificate
 from jaxld.multifilter.harmonic import harmonic_multifilter
 from jaxld.multifilter.preference import LOW_ODDS
@@ -98,9 +98,10 @@ def main_subroutine(
     spectrum = spectral_check(subset, 1, keys[0])
     inherited = (node.radius + root(squared_norm(subset.mean - node.centre)) + rounding(node.centre)) / node.sigma
     radius = jnp.minimum(certificate(subset, spectrum, 1), inherited)
-    directions = jnp.concatenate([spectrum.vectors, _towards_outskirts(subset, spectrum.vectors, key)])
-    cut, ranges = linear_multifilter(subset, directions, background=jnp.maximum(spectrum.bounds[1], 1))
-    cut = ball_multifilter(subset, radius, degree).otherwise(cut)
+    directions = jnp.concatenate([spectrum.vectors, _towards_outskirts(subset, spectrum.vectors, key), node.axis[None]])
+    cut, ranges = ball_or_linear(subset, radius, directions, jnp.maximum(spectrum.bounds[1], 1))
+    if degree > 1:  # the higher moments need more of the outskirts cleared
+        cut = ball_multifilter(subset, radius, degree).otherwise(cut)
 
     for d in range(2, degree + 1):
 
@@ -127,11 +128,12 @@ def main_subroutine(
     verdict = jnp.where(trimmed & (node.trims >= MAX_TRIMS), int(Verdict.YES), cut.verdict)
 
     across = jnp.minimum(jnp.sqrt(spectrum.bounds[1] * subset.odds) + tails.shift(node.kept), radius)
+    span = node.span + dot(node.origin - subset.mean, node.axis)  # with fewer rows, less of it may still be feasible
     leaf = Leaf(
         mean=subset.mean,
         radius=radius * node.sigma,
         axes=jnp.stack([spectrum.vectors[0], node.axis]),
-        spans=jnp.stack([ranges[0] * node.sigma, node.span + dot(node.origin - subset.mean, node.axis)]),
+        spans=jnp.stack([ranges[0] * node.sigma, jnp.clip(span, *ranges[-1] * node.sigma)]),
         widths=jnp.stack([across, radius]) * node.sigma,
         sigma=node.sigma,
         mass=subset.weight.sum(),
@@ -158,7 +160,8 @@ def _towards_outskirts(subset: Subset, axes: Float[Array, "k dim"], key: PRNGKey
     """
 
     def turn(directions: Array, y: Array, weight: Array | float) -> Array:
-        beyond = normalise(jnp.maximum(dot(directions, y.T), 0))
+        along = dot(directions, y.T)
+        beyond = jnp.maximum(along, 0) / jnp.maximum(along.max(1, keepdims=True), 1e-30)
         return normalise(dot(weight * beyond**3, y))
 
     pilot = subset.pilot(key)
