@@ -115,6 +115,26 @@ def top_eigenpairs(matrix: Float[Array, "n n"], count: int) -> tuple[Float[Array
     return values[::-1][:count], vectors.T[::-1][:count]
 
 
+def by_squaring(matrix: Float[Array, "n n"], count: int) -> tuple[Float[Array, " k"], Float[Array, "k n"]]:
+    """About `top_eigenpairs` of a covariance. Each value is an upper bound on it across the vectors before.
+
+    A power's Frobenius norm bounds its top eigenvalue, and its root is too large by under n^(1 / 1024).
+    """
+    scale, identity = jnp.abs(matrix).max() + 1e-30, jnp.eye(len(matrix))
+
+    def square(power: Array, _: None) -> tuple[Array, Array]:
+        norm = jnp.sqrt(jnp.sum(power**2))
+        return dot(power, power) / norm**2, norm
+
+    def take_top(left: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+        power, norms = jax.lax.scan(square, left + 1e-12 * identity, length=10)
+        vector = normalise(power[jnp.argmax(jnp.diag(power))])
+        across = identity - jnp.outer(vector, vector)
+        return dot(dot(across, left), across), (scale * jnp.prod(norms**0.5 ** jnp.arange(10)), vector)
+
+    return jax.lax.scan(take_top, matrix / scale, length=count)[1]
+
+
 def top_component(
     gram: Float[Array, "n n"], shares: Float[Array, " n"], start: Array, steps: int
 ) -> Float[Array, " n"]:

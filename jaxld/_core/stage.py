@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
 import equinox as eqx
 import jax
-from jaxtyping import ArrayLike
+from jaxtyping import Array, ArrayLike
 
 from jaxld._core.result import is_traced
 
@@ -67,6 +68,21 @@ def repeat(going: Callable[[State], ArrayLike], body: Callable[[State], State], 
     while going(state):
         state = body(state)
     return state
+
+
+def meanwhile(work: Callable[[], State], like: Array) -> Callable[[], State]:
+    """Start `work` on a thread of its own, since JAX runs each thread's programs in turn. Call the answer to wait.
+
+    A trace belongs to one thread, and a mesh needs its programs in one order. There `work` starts only when called.
+    """
+    if is_traced(like) or not isinstance(like.sharding, jax.sharding.SingleDeviceSharding):
+        return work
+
+    def as_the_caller_would() -> State:  # these settings are each thread's own
+        with jax.enable_x64(like.dtype.itemsize == 8), jax.default_device(like.device):
+            return work()
+
+    return ThreadPoolExecutor(1).submit(as_the_caller_would).result
 
 
 def on_host(tree: Any) -> Any:

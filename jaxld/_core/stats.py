@@ -136,7 +136,8 @@ def widest_spread(
         image = sum_by_label((share * along)[:, None] * y, label, count)
         return sum_by_label(share * along**2, label, count), normalise(image)
 
-    top, _ = jax.lax.fori_loop(0, 8, sharpen, (variance, normalise(noise(key, mean.shape) - 0.5)))
+    steps = jnp.where(mass.any(), 8, 0)
+    top, _ = jax.lax.fori_loop(0, steps, sharpen, (variance, normalise(noise(key, mean.shape) - 0.5)))
     rows = divide(jnp.ones(()), sum_by_label(share**2, label, count))
     likely = population_spread(top, variance * x.shape[1] / dim, divide(jnp.asarray(dim), rows))
     return Spread(likely, root(top) / gaussian_edge(dim, rows), root(top))

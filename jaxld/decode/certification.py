@@ -62,9 +62,9 @@ class Settings(NamedTuple):
 
 def confine(
     sample: Sample,
-    guesses: Array,
     settings: Settings,
     key: PRNGKeyArray,
+    guesses: Any,
     *,
     compiled: bool,
     progress: bool = False,
@@ -113,7 +113,7 @@ def certify(
         raise ValueError("means needs at least one centre, and no NaN or infinity.")
     settings = Settings.of(rows, alpha, degree, tails, failure_probability)
     sample = take_sample(rows, alpha, bound, settings.sample_size, key, padded=True)
-    forest = confine(sample, sample.guesses, settings, key, compiled=is_traced((sample, key)))[0]
+    forest = confine(sample, settings, key, sample.guesses, compiled=is_traced((sample, key)))[0]
     result = _certificate(sample, forest, centres)
     warn_unless_ok(result, rows.x, rows.layout.columns)
     return result

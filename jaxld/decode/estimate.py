@@ -1,6 +1,7 @@
 """`list_decode`: the stages, in order."""
 
 import dataclasses
+import functools
 from typing import Any, Literal
 
 import jax
@@ -12,7 +13,7 @@ from jaxld._core.result import warn_unless_ok, with_length
 from jaxld._core.rows import read_rows
 from jaxld._core.sample import Sample, take_sample
 from jaxld._core.sharding import on_any_mesh
-from jaxld._core.stage import bucket, stage
+from jaxld._core.stage import bucket, meanwhile, stage
 from jaxld.decode.assemble import assemble
 from jaxld.decode.candidates import Candidates, read_trusted, with_trusted_radius
 from jaxld.decode.certification import Settings, confine
@@ -76,16 +77,17 @@ def list_decode(
 
     sample = take_sample(rows, alpha, sigma, settings.sample_size, key, padded=True)
     arguments.require_size_if_traced(size, (sample, trusted))
-    proposed = None
+    trees = functools.partial(confine, sample, settings, key, compiled=size is not None, progress=progress)
+    # With sigma given, the tree has no need of the search.
+    given = None if sigma is None else meanwhile(functools.partial(trees, sample.guesses), sample.x)
+    proposed = sigmas = None
     if polish or sigma is None:
         hints = None if trusted is None else _as_hints(sample, trusted)
         groups = search(rows, sample, alpha, key, listing=True, trusted=hints)
         entries, sigmas, unexplained = propose(sample, groups, alpha, trusted is not None, key)
         proposed = (entries, unexplained, groups.classes.shapes) if polish else None
-    else:
-        sigmas = sample.guesses
 
-    forest, model, tree = confine(sample, sigmas, settings, key, compiled=size is not None, progress=progress)
+    forest, model, tree = given() if given else trees(sigmas)
     length = min(size or arguments.LARGEST_SIZE, bucket(4 / alpha + 8))
     result = assemble(rows, sample, forest, proposed, model, alpha, length)
     if trusted is not None:

@@ -38,7 +38,7 @@ def propose(
     index, weight, label = _labelled_rows(sample, groups, key)
     batch = sample.subsample(index, weight)
     x, weight = batch.x, batch.weight
-    labels = jnp.stack([label, jnp.append(parent, slots)[label]])
+    labels = jnp.stack([label, jnp.append(jnp.where(unions.mass[parent] > 0, parent, slots), slots)[label]])
     if sample.sigma is None:  # any group may lie among the rows that none explains
         unexplained = jnp.append(jnp.maximum(mass[:slots], mass[slots:][parent]), 0)[label] < FULL * alpha
         near = neighbourhoods(x, weight, unexplained, jnp.asarray(alpha), key)

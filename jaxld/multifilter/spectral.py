@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxld._core.blocks import sum_rows
-from jaxld._core.linalg import LANCZOS_STEPS, dot, lanczos, squared_norm, top_eigenpairs
+from jaxld._core.linalg import LANCZOS_STEPS, by_squaring, dot, lanczos, normalise, squared_norm, top_eigenpairs
 from jaxld._core.stage import with_standard_promotion
 from jaxld._core.stats import covariance
 from jaxld.multifilter.subset import Subset
@@ -21,6 +21,8 @@ MAX_TENSOR = 2**22  # entries
 MAX_DEPTH = 64  # spectral checks of one degree on a path down the tree
 LEADING = 4
 SCOUTING = 12  # Lanczos steps for the top vector; the bounds hold for any, and one that stands out is found soon
+# At these sizes products are as quick as LAPACK, which would wake threads and leave them spinning on the cores.
+SQUARED = range(33, 129)
 ROUNDING = 1e-4  # of the top eigenvalue
 
 
@@ -68,7 +70,7 @@ def spectral_check(subset: Subset, degree: int, key: PRNGKeyArray) -> Spectrum:
     rows, dim = subset.y.shape
     size, dense = basis_size(dim, degree), is_dense(rows, dim, degree)
     if degree == 1 and dense:  # the features are the centred rows themselves
-        return _exact(covariance(subset.y, subset.shares, jnp.zeros(dim))[1], jnp.zeros(()))
+        return _of_matrix(covariance(subset.y, subset.shares, jnp.zeros(dim))[1], jnp.zeros(()))
 
     def total(term: Callable[[Array, Array], Array]) -> Array:
         # At degree 1 nothing as large as the rows is formed, so the blocks can be as long as accuracy allows.
@@ -81,7 +83,7 @@ def spectral_check(subset: Subset, degree: int, key: PRNGKeyArray) -> Spectrum:
             scaled = (hermite_features(y, degree) - mean) * jnp.sqrt(shares)[:, None]
             return dot(scaled.T, scaled)
 
-        return _exact(total(scatter), jnp.sqrt(squared_norm(mean)))
+        return _of_matrix(total(scatter), jnp.sqrt(squared_norm(mean)))
 
     def weighted_features(coefficients: Array, scale: float, shift: Array) -> Array:
         """The features, averaged with weights scale * polynomial + shift."""
@@ -108,19 +110,24 @@ def spectral_check(subset: Subset, degree: int, key: PRNGKeyArray) -> Spectrum:
         return vectors[0], (values[0], vectors)
 
     runs = jnp.array([SCOUTING, LANCZOS_STEPS]), jax.random.split(key)
-    (first, second), vectors = jax.lax.scan(beside, jnp.zeros(size), runs)[1]
+    (_, second), vectors = jax.lax.scan(beside, jnp.zeros(size), runs)[1]
     top = vectors[0, 0]
-    coupling = jnp.sqrt(squared_norm(apply(top) - first * top))
     # Lanczos falls short by a share `miss` with probability 1.648 sqrt(size) exp(-sqrt(miss) (2 steps - 1)) at most
     # (Kuczynski and Wozniakowski).
     surprise = subset.tails.surprise + math.log(1.648 * size**0.5 * MAX_DEPTH * MAX_DEGREE)
     miss = (surprise / (2 * LANCZOS_STEPS - 1)) ** 2
     second = jnp.where(miss < 1, jnp.maximum(second, 0) / (1 - miss), jnp.inf)
-    bounds = jnp.stack([jnp.maximum(first, second), second]) + coupling + ROUNDING * first
-    return Spectrum(bounds, jnp.concatenate([top[None], vectors[1, :-1]]), jnp.sqrt(squared_norm(mean)))
+    return _about(apply(top), second, jnp.concatenate([top[None], vectors[1, :-1]]), jnp.sqrt(squared_norm(mean)))
 
 
-def _exact(matrix: Float[Array, "basis basis"], offset: Float[Array, ""]) -> Spectrum:
-    values, vectors = top_eigenpairs(matrix, LEADING)
-    values = jnp.maximum(jnp.append(values, 0)[:2], 0)
-    return Spectrum(values + ROUNDING * values[0], vectors, offset)
+def _of_matrix(matrix: Float[Array, "basis basis"], offset: Float[Array, ""]) -> Spectrum:
+    values, vectors = (by_squaring if len(matrix) in SQUARED else top_eigenpairs)(matrix, LEADING)
+    return _about(dot(matrix, vectors[0]), jnp.maximum(jnp.append(values, 0)[1], 0), vectors, offset)
+
+
+def _about(image: Float[Array, " basis"], across: Array, vectors: Array, offset: Array) -> Spectrum:
+    """From the `image` of the first vector, which need not be an eigenvector, and a bound `across` that vector."""
+    along = jnp.maximum(dot(vectors[0], image), 0)
+    coupling = image - along * vectors[0]
+    slack = dot(normalise(coupling), coupling) + ROUNDING * along
+    return Spectrum(jnp.stack([jnp.maximum(along, across), across]) + slack, vectors, offset)
