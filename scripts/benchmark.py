@@ -42,8 +42,9 @@ from jaxld.decode.forest import plant, tails_of
 from jaxld.decode.walk import Problem, run_worklist
 from jaxld.fit.batch import take_batch
 from jaxld.fit.cells import TAILS
-from jaxld.fit.em import Fit, settle
+from jaxld.fit.em import settle
 from jaxld.fit.space import Space
+from jaxld.fit.state import Fit
 
 KEY = jax.random.key(0)
 DECODE = {name: (20_000, 64, 0.05) for name in ("decoys", "far_junk", "fog", "spikes", "crumbs", "line")}
@@ -285,9 +286,9 @@ def stages() -> None:
     x, weight = jax.random.normal(KEY, (rows, dim)), jnp.full(rows, 1 / rows)
     subset = multifilter.Subset.of(x, weight, 1.0, 1.0, multifilter.Tails.of(weight, 0.05, dim))
     sample = take_sample(read_rows(x, None, 0.05), 0.05, None, rows, KEY, padded=True)
-    batch = take_batch(sample, 0.05, None, rows, KEY)[0]
+    batch = take_batch(sample, 0.05, None, rows, False, KEY)[0]
     space, step = Space.round(batch, jnp.ones(dim)), jax.jit(lambda *state: settle(*state, 1, TAILS, False))
-    fit = Fit.empty(space, jnp.ones(2), 64).relabelled(batch, space, jnp.arange(rows) % 64)
+    fit = Fit.empty(space, jnp.ones(2), 64).relabelled(batch, jnp.arange(rows) % 64)
     calls = {  # the call, its necessary multiplications for each entry of x, and its necessary passes over x
         "spectral check, degree 1": (lambda: multifilter.spectral_check(subset, 1, KEY), dim, 1),
         "spectral check, degree 2": (lambda: multifilter.spectral_check(subset, 2, KEY), 66 * 2 * dim, 66),

@@ -59,7 +59,7 @@ def test_the_objective_is_the_density_with_each_row_left_out(shaped, stretch):
     @jax.jit
     def scores(x):
         sample = take_sample(read_rows(x, None, 0.1), 0.1, None, 256, KEY, padded=True)
-        batch = take_batch(sample, 0.1, None, 256, KEY)[0]
+        batch = take_batch(sample, 0.1, None, 256, False, KEY)[0]
         space = Space.round(batch, jnp.ones(DIM))
         if shaped:
             space = space.with_shapes(batch, jnp.zeros((1, DIM)), jnp.zeros(256, int), jnp.zeros(1, int), KEY)

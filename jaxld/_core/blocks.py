@@ -6,12 +6,13 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxld._core.linalg import dot, on_cpu
 
 Carry = TypeVar("Carry")
-TRIANGLE = 512
+TRIANGLE = 128
 RUN = 2**13  # so many float32 terms, added one after another, err by under a part in 4,000
 
 
@@ -96,7 +97,7 @@ def running_sum(terms: Float[Array, "... count"]) -> Float[Array, "... count"]:
     """`cumsum` of finite terms along the last axis, by products with a triangle, which need far fewer kernels."""
     *shape, count = terms.shape
     if count <= TRIANGLE:
-        return dot(terms, jnp.tri(count, dtype=terms.dtype).T)
+        return dot(terms, jnp.asarray(np.tri(count).T, terms.dtype))
     runs = running_sum(jnp.pad(terms, [(0, 0)] * len(shape) + [(0, -count % 64)]).reshape(*shape, -1, 64))
     ends = jnp.pad(runs[..., :-1, -1], [(0, 0)] * len(shape) + [(1, 0)])
     return (runs + running_sum(ends)[..., None]).reshape(*shape, -1)[..., :count]

@@ -45,6 +45,11 @@ def root(square: Array) -> Array:
     return jnp.where(square > 0, jnp.sqrt(jnp.where(square > 0, square, 1)), 0)
 
 
+def log_add(a: Array, b: ArrayLike) -> Array:
+    """`logaddexp`, where one is finite. On a CPU its `log1p` takes three times as long to compile, and to run."""
+    return jnp.maximum(a, b) + jnp.log(1 + jnp.exp(-jnp.abs(a - b)))
+
+
 def rounding(x: Float[Array, "... dim"]) -> Float[Array, "..."]:
     """How far rounding may have moved each point."""
     return 4 * jnp.finfo(x.dtype).eps * root(squared_norm(x))

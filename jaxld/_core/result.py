@@ -51,7 +51,10 @@ _MESSAGES = {
 
 def first_problem(problems: Mapping[Status, ArrayLike]) -> Int[Array, ""]:
     """The code of the first status whose condition is true."""
-    return jnp.select(list(problems.values()), [int(status) for status in problems], int(Status.OK))
+    code = jnp.asarray(int(Status.OK))
+    for status, condition in reversed(list(problems.items())):  # `jnp.select` would be a kernel for each
+        code = jnp.where(condition, int(status), code)
+    return code.astype(int)
 
 
 def is_traced(tree: Any) -> bool:
@@ -113,9 +116,9 @@ def heaviest_first(
     mass: Array, valid: Bool[Array, " k"], size: int
 ) -> tuple[Int[Array, " size"], Bool[Array, " size"]]:
     """Indices of the valid entries by falling mass, padded to `size` with the first, and which are not padding."""
-    order = jnp.argsort(jnp.where(valid, -mass, jnp.inf))
-    filled = jnp.arange(size) < valid.sum()
-    return order[jnp.where(filled, jnp.arange(size), 0)], filled
+    ranks = jnp.pad(jnp.where(valid, mass, -1), (0, max(size - len(mass), 0)), constant_values=-1)
+    mass, order = jax.lax.top_k(jax.lax.stop_gradient(ranks), size)
+    return jnp.where(mass >= 0, order, order[0]), mass >= 0
 
 
 def with_length(result: Any, size: int | None) -> Any:

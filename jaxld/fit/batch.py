@@ -35,9 +35,16 @@ class Batch(eqx.Module):
     varies: Bool[Array, " dim"]
     dim: Float[Array, ""]  # how many do
     median: Float[Array, " dim"]
-    local_scale: Float[Array, " dim"]  # each column's width at its densest, which gaps between groups do not stretch
+    pilot: Float[Array, "pilot dim"]  # some rows as they were given, with each column sorted; infinite if absent
+    dither: Float[Array, " dim"]  # the mean width over which ties were spread
     share: Float[Array, ""]  # the least weight of a group that must be found
     widest: Float[Array, ""]  # the most that a group may spread in any direction
+
+    def local_scales(self) -> Float[Array, " dim"]:
+        """Each column's width at its densest, which gaps between groups do not stretch."""
+        windows = _gaps(self.pilot, jnp.sum(self.pilot[:, 0] < jnp.inf) // 8)
+        least = jnp.where(windows > 0, windows, jnp.inf).min(0)
+        return jnp.maximum(jnp.where(least < jnp.inf, least, 0), self.dither / 4)
 
 
 def batch_size(rows: int, share: float) -> int:
@@ -49,43 +56,51 @@ def batch_size(rows: int, share: float) -> int:
     return rows if rows <= 1.5 * wanted else wanted
 
 
-@stage("size")
+@stage("size", "weighted")
 def take_batch(
-    sample: Sample, share: ArrayLike, trusted: Float[Array, "trusted dim"] | None, size: int, key: PRNGKeyArray
-) -> tuple[Batch, Float[Array, "pilot dim"], Bool[Array, ""]]:
-    """The batch, a pilot of its rows with each column sorted, and whether that has ties.
+    sample: Sample,
+    share: ArrayLike,
+    trusted: Float[Array, "trusted dim"] | None,
+    size: int,
+    weighted: bool,
+    key: PRNGKeyArray,
+) -> tuple[Batch, Bool[Array, ""]]:
+    """The batch, and whether its pilot has ties.
 
     The finite `trusted` rows follow the sample's. They are evidence, but have no weight.
     """
     index, weight, _ = draw(sample.weight, size, key, Draw.BATCH)
-    x, index, weight = replicate((sample.x[index], index, weight), sample.x)
-    evidence = jnp.minimum(divide(weight, quantile(weight, weight, weight.sum() / 4)), 1)
+    x, index, weight = replicate((sample.x[index] if size < len(sample.x) else sample.x, index, weight), sample.x)
+    usual = quantile(weight, weight, weight.sum() / 4) if weighted else 0
+    evidence = jnp.where(weight > usual, 1, divide(weight, usual))
     more = x[:0] if trusted is None else trusted
     finite = jnp.isfinite(more).all(1)
     x, weight = jnp.concatenate([x, more]), jnp.pad(weight, (0, len(more)))
     evidence = jnp.concatenate([evidence, jnp.where(finite, 1, 0)])
-    present, first = jnp.concatenate([weight[:size] > 0, finite]), x[jnp.argmax(weight)]
-    x = jnp.where(present[:, None], x, first)
-    varies = jnp.where(x != first, evidence[:, None], 0).max(0) > 0
-    x = jnp.where(varies, x, 0)
 
     # Rows a golden section apart cover the batch evenly, whatever its order and whichever rows are absent.
-    rank, chosen = jax.lax.top_k(evidence * (1 + jnp.arange(len(x)) * GOLDEN % 1), min(PILOT, len(x)))
-    pilot, count = jnp.column_stack([x[chosen], _hashes(x[chosen])]), jnp.sum(rank > 0)
-    pilot = sort_rows(jnp.where(rank > 0, pilot.T, jnp.inf)).T
-    pilot, repeats = pilot[:, :-1], jnp.sum(jnp.diff(pilot[:, -1]) == 0)
-    windows, runs = (jnp.roll(pilot, -jnp.maximum(count // each, 1), axis=0) - pilot for each in (8, RARE))
-    local_scale = jnp.where(windows > 0, windows, jnp.inf).min(0)
-    tied = jnp.any((runs == 0) & varies) | (repeats > count // RARE)
+    rank, chosen = jax.lax.top_k(evidence * (1 + np.arange(len(x)) * GOLDEN % 1), min(PILOT, len(x)))
+    first, count = x[chosen[0]], jnp.argmax(jnp.append(rank <= 0, True))
+    varies = jnp.where(x != first, evidence[:, None], 0).max(0) > 0
+    x = jnp.where(varies, jnp.where(evidence[:, None] > 0, x, first), 0)
+    pilot = sort_rows(jnp.where(rank > 0, jnp.vstack([x[chosen].T, _hashes(x[chosen])]), jnp.inf)).T
+    pilot, hashes = pilot[:, :-1], pilot[:, -1]
+    runs = varies & (_gaps(pilot, count // RARE) == 0)
+    tied = (runs.sum(dtype=float) > 0) | (jnp.sum(jnp.diff(hashes) == 0) > count // RARE)
     widest = jnp.asarray(jnp.inf) if sample.sigma is None else sample.sigma
-    dim = jnp.maximum(varies.sum(dtype=x.dtype), 1)
-    columns = jnp.where(varies, 0, first), varies, dim, jnp.where(count > 0, pilot[count // 2], 0), local_scale
+    dim, median = jnp.maximum(varies.sum(dtype=x.dtype), 1), jnp.where(count > 0, pilot[count // 2], 0)
+    columns = jnp.where(varies, 0, first), varies, dim, median, pilot, jnp.zeros_like(first)
     batch = Batch(x, index, weight, evidence, jnp.ones(()), *columns, jnp.asarray(share, float), widest)
-    return batch, pilot, tied & (sample.frame.basis is None)
+    return batch, tied & (sample.frame.basis is None)
+
+
+def _gaps(pilot: Float[Array, "pilot dim"], places: Array) -> Float[Array, "pilot dim"]:
+    """To the value so many `places` on, or one. Not positive, or not finite, past the last."""
+    return pilot[(jnp.arange(len(pilot)) + jnp.maximum(places, 1)) % len(pilot)] - pilot
 
 
 @stage()
-def dequantise(batch: Batch, pilot: Float[Array, "pilot dim"], key: PRNGKeyArray) -> Batch:
+def dequantise(batch: Batch, key: PRNGKeyArray) -> Batch:
     """Spread each tied value over the wider gap to its neighbours, so that a point of a lattice is not a group."""
 
     def gaps(column: Array, values: Array) -> Array:
@@ -98,6 +113,7 @@ def dequantise(batch: Batch, pilot: Float[Array, "pilot dim"], key: PRNGKeyArray
         step = jnp.where(lattice, jnp.min(widths, where=widths > 0, initial=jnp.inf), 0)
         return jnp.maximum(jnp.where(values[place] == column, widths[place], 0), step)
 
+    pilot = batch.pilot
     width = jnp.minimum(jax.vmap(gaps, 1, 1)(batch.x, pilot), batch.widest)
     x = batch.x + width * (noise(key, width.shape) - 0.5)
 
@@ -109,8 +125,7 @@ def dequantise(batch: Batch, pilot: Float[Array, "pilot dim"], key: PRNGKeyArray
     values = 1 + jnp.sum((pilot[1:] > pilot[:-1]) & (pilot[1:] < jnp.inf), axis=0, dtype=x.dtype).max()
     expected = distinct * (1 - (1 - seen / rows) ** (rows / distinct))
     copies = jnp.where((values > expected / 2) & (batch.dim > 2), rows / distinct, 1)
-    local_scale = jnp.maximum(jnp.where(batch.local_scale < jnp.inf, batch.local_scale, 0), width.mean(0) / 4)
-    return dataclasses.replace(batch, x=x, evidence=batch.evidence / copies, copies=copies, local_scale=local_scale)
+    return dataclasses.replace(batch, x=x, evidence=batch.evidence / copies, copies=copies, dither=width.mean(0))
 
 
 def _hashes(x: Float[Array, "rows dim"]) -> Float[Array, " rows"]:

@@ -4,13 +4,14 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxld._core.blocks import running_sum, sum_by_label
-from jaxld._core.linalg import divide, dot, normalise, root, squared_distances, squared_norm
+from jaxld._core.linalg import divide, dot, log_add, normalise, root, squared_distances, squared_norm
 from jaxld._core.noise import noise
 from jaxld.fit.batch import GOLDEN, Batch, compare_mates
-from jaxld.fit.cells import TAILS, fit_cells
+from jaxld.fit.cells import fit_cells
 from jaxld.fit.em import cost_of_cell, handicap
 from jaxld.fit.space import Space
 from jaxld.fit.state import Fit
@@ -34,7 +35,7 @@ def directions(space: Space, fit: Fit) -> Float[Array, "rows dim"]:
     return normalise(space.rows.points - own)
 
 
-def add_cells(batch: Batch, space: Space, fit: Fit, key: PRNGKeyArray) -> Fit:
+def add_cells(batch: Batch, space: Space, fit: Fit, tails: ArrayLike, key: PRNGKeyArray) -> Fit:
     """One round of births, in as many broods of proposals as the least weight calls for."""
     turn, each = fit.tally.rounds - 1, jnp.arange(size := min(fit.block, PROPOSALS))
     broods = jnp.clip(jnp.ceil(SEEDS_PER_GROUP / (PROPOSALS * batch.share)), 1, MOST_BORN / PROPOSALS).astype(int)
@@ -49,7 +50,7 @@ def add_cells(batch: Batch, space: Space, fit: Fit, key: PRNGKeyArray) -> Fit:
         if hints:  # the trusted rows take every other place, in turn
             hint = len(batch.index) + (turn * broods + i) * hints + each // 2
             seeds = jnp.where((each % 2 == 1) & (each < 2 * hints) & (hint < len(batch.x)), hint, seeds)
-        return _with_best(batch, space, fit, *_propose(batch, space, fit, seeds, phase, i == 0))
+        return _with_best(batch, space, fit, *_propose(batch, space, fit, tails, seeds, phase, i == 0))
 
     return jax.lax.fori_loop(0, broods, brood, fit)
 
@@ -57,9 +58,8 @@ def add_cells(batch: Batch, space: Space, fit: Fit, key: PRNGKeyArray) -> Fit:
 def _with_best(batch: Batch, space: Space, fit: Fit, odds: Float[Array, "proposals rows"], mass: Array) -> Fit:
     """With the proposals that are worth their cost, but for the lesser of two twins."""
     owned, rows = jax.nn.sigmoid(odds) * batch.evidence, batch.evidence.sum()
-    size, each = owned.sum(1), jnp.arange(len(odds))
-    softplus = jnp.maximum(odds, 0) + jnp.log(1 + jnp.exp(-jnp.abs(odds)))  # on a CPU, log1p takes three times as long
-    gain = jnp.sum(softplus * batch.evidence, axis=1) - rows * jnp.log1p(size / rows)
+    size, each = owned.sum(1), np.arange(len(odds))
+    gain = jnp.sum(log_add(odds, 0) * batch.evidence, axis=1) - rows * jnp.log(1 + size / rows)
     gain -= size * handicap(batch, space, mass)
     worthwhile = (gain > cost_of_cell(space)) | ((fit.live.sum() == 0) & (size == size.max()))
     gain = jnp.where((mass > 0) & worthwhile, gain, -jnp.inf)
@@ -88,7 +88,7 @@ def _seed_odds(batch: Batch, space: Space, fit: Fit, turn: ArrayLike) -> tuple[I
     """
 
     def nearest_mate(cosines: Array, _: Array) -> Array:
-        return jnp.where(jnp.eye(MATES, dtype=bool), 0, cosines).max(0)
+        return jnp.where(np.eye(MATES, dtype=bool), 0, cosines).max(0)
 
     offsets = space.rows.points - fit.cells.centres[fit.label]
     order, closest = compare_mates(nearest_mate, batch, fit.label, offsets, MATES, turn)
@@ -103,7 +103,7 @@ def _seed_odds(batch: Batch, space: Space, fit: Fit, turn: ArrayLike) -> tuple[I
 
 
 def _propose(
-    batch: Batch, space: Space, fit: Fit, seeds: Int[Array, " count"], phase: Array, first: Array
+    batch: Batch, space: Space, fit: Fit, tails: ArrayLike, seeds: Int[Array, " count"], phase: Array, first: Array
 ) -> tuple[Array, Array]:
     """A cell for each seed, fitted against the present mixture alone: its log odds at each row, and its mass."""
     each, (fewest, most) = jnp.arange(len(seeds)), NEIGHBOURS
@@ -114,15 +114,15 @@ def _propose(
     def step(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         odds = state[0]
 
-        def nearest() -> Array:
+        def least_held() -> Array:
             bests = odds[:, : odds.shape[1] // LOTS * LOTS].reshape(len(seeds), -1, LOTS).max(1)
-            return (odds >= jax.lax.top_k(bests, most)[0][each, sizes - 1, None]) & (odds > -jnp.inf)
+            return jnp.take_along_axis(jax.lax.top_k(bests, most)[0], sizes[:, None] - 1, axis=1)
 
-        held = jax.lax.cond(i < HELD_STEPS, nearest, lambda: jnp.zeros(odds.shape, bool))
-        owned = jnp.where(held, 1, jnp.where(i > 0, jax.nn.sigmoid(odds), 0))
+        least = jax.lax.cond(i < HELD_STEPS, least_held, lambda: jnp.full((len(seeds), 1), jnp.inf))
+        owned = jnp.where((odds >= least) & (odds > -jnp.inf), 1, jnp.where(i > 0, jax.nn.sigmoid(odds), 0))
         # The first starts on all of the background's rows, which may be one wide group.
         owned = jnp.where(first & (i == 0) & (each[:, None] == 0), fit.label == fit.slots, owned)
-        cells, scores = fit_cells(batch, space, owned, TAILS, True)
+        cells, scores = fit_cells(batch, space, owned, tails, True)
         return jnp.where(batch.evidence > 0, scores - fit.total, -jnp.inf), cells.mass
 
     # In many dimensions tight junk is nearer to a row than its own group is. So a seed passes over rows that are far

@@ -93,8 +93,10 @@ def fit_cells(
     def across() -> Any:
         if rank == centres.shape[1]:
             return 0, 0
-        given, dim = _Evidence.of(own, count, batch.copies), jnp.maximum(space.residual_dim, 1)
-        return [jnp.where(space.residual_dim > 0, part, 0) for part in _round(squares, residual, given, dim, tails)]
+        given, dim = _Evidence.of(own, count, batch.copies), space.residual_dim
+        if not rank:
+            return _round(squares, residual, given, dim, tails)
+        return [jnp.where(dim > 0, part, 0) for part in _round(squares, residual, given, jnp.maximum(dim, 1), tails)]
 
     def measure_reach() -> Array:
         whole = distances + across()[1]  # worked out anew, or every step would have to store them
@@ -202,7 +204,7 @@ def _shaped(
 
 
 def _student(distances: Array, log_volume: Array, dim: Array, freedom: Array) -> Array:
-    # Stirling's series for the ratio of gammas, in a form that does not cancel when the freedom is large.
-    height = (freedom + dim - 1) / 2 * jnp.log1p(dim / freedom) - dim / 2 * math.log(2 * math.pi * math.e)
+    # Stirling's series for the ratio of gammas, in a form that hardly cancels when the freedom is large.
+    height = (freedom + dim - 1) / 2 * jnp.log(1 + dim / freedom) - dim / 2 * math.log(2 * math.pi * math.e)
     height -= dim / (6 * freedom * (freedom + dim))
     return height - log_volume / 2 - (freedom + dim) / 2 * jnp.log(1 + distances * (1 / freedom))

@@ -4,10 +4,11 @@ import dataclasses
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxld._core.blocks import sum_by_label
-from jaxld._core.linalg import divide, squared_norm
+from jaxld._core.linalg import divide, log_add, squared_norm
 from jaxld._core.stage import either, stage
 from jaxld.fit.background import fitted_to
 from jaxld.fit.batch import Batch, compare_mates
@@ -55,7 +56,8 @@ def _survey(batch: Batch, space: Space, fit: Fit, owner: Int[Array, " cells"]) -
     label = jnp.where(batch.evidence > 0, jnp.append(owner, slots)[fit.label], slots)
     wanted = heavy & (cells.residual <= batch.dim * (SLACK * batch.widest) ** 2) & (batch.dim > 1)
     shaped = wanted & ~_is_round(batch, space.rows.points, centres, label, count)
-    around, any_shaped, others_shaped = jnp.stack([shell | near, shaped, shaped & ~wide]).any(1)
+    tallies = jnp.stack([shell * mass, near, shaped, shaped & ~wide]).sum(1)
+    around, (any_shaped, others_shaped) = (tallies[0] >= HEAVY * batch.share) | (tallies[1] > 0), tallies[2:] > 0
     return _Survey(centres, wide[owner], heavy & ~wide, around, heavy[tightest] & ~any_shaped, ~others_shaped)
 
 
@@ -69,7 +71,7 @@ def _without_plateau(batch: Batch, space: Space, fit: Fit, survey: _Survey) -> t
     evidence, junk = jnp.where(members, batch.evidence, 0), fit.junk_scores(space)
     densities, surrounds = fitted_to(evidence, batch, space.rows, survey.centres)
     scores = densities + jnp.log(evidence.sum())
-    gains = jnp.sum(evidence * (jnp.logaddexp(scores, jnp.logaddexp(*junk)) - fit.total + ABOUT), axis=1, where=members)
+    gains = jnp.sum(evidence * (log_add(scores, fit.junk(space)) - fit.total + ABOUT), axis=1, where=members)
     flat = (gains > 0) & (gains == gains.max()) & jnp.any(surrounds & survey.others, axis=1)
     counts = fit.background + jnp.where(flat, evidence.sum(), 0)
     background = jnp.logaddexp(jnp.where(flat[:, None], scores, -jnp.inf), junk) - jnp.log(counts)[:, None]
@@ -85,7 +87,7 @@ def _is_round(
 
     def with_mates(cosines: Array, label: Array) -> tuple[Array, Array]:
         copy = cosines > jnp.where(batch.copies > 1, 0.9999, jnp.inf)
-        pairs = (label[:, None] == label) & ~copy & ~jnp.eye(RUN, dtype=bool)
+        pairs = (label[:, None] == label) & ~copy & ~np.eye(RUN, dtype=bool)
         cosines += 1 / jnp.maximum(count[label] - 1, 1)  # the centre is the rows' own mean
         return jnp.sum(batch.dim * cosines**2 - 1, axis=0, where=pairs), pairs.sum(0, dtype=float)
 

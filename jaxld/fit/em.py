@@ -54,12 +54,20 @@ def _refitted(batch: Batch, space: Space, fit: Fit, tails: ArrayLike, selective:
 
     signatures = jax.lax.fori_loop(0, fit.blocks(fit.live), sign, jnp.zeros(fit.slots))
     moved, order = jax.lax.top_k(jnp.where(fit.live, jnp.abs(signatures - fit.cells.signature), -1), fit.slots)
+    rank = jnp.argsort(order)
 
     def refit(block: Array, fit: Fit) -> Fit:
         slots = cut(order, block * fit.block, fit.block)
         cells, scores = fit_cells(batch, space, fit.responsibilities(slots), tails, selective)
         new = cells, scores - selective * handicap(batch, space, cells.mass)[:, None]
-        cells, scores = jax.tree.map(lambda table, part: table.at[slots].set(part), (fit.cells, fit.scores), new)
+        place = rank - block * fit.block
+
+        def put(table: Array, part: Array) -> Array:  # like tables share the kernel of a gather, but not of a scatter
+            if table.ndim > 1:
+                return table.at[slots].set(part)
+            return jnp.where((place >= 0) & (place < fit.block), part[place], table)
+
+        cells, scores = jax.tree.map(put, (fit.cells, fit.scores), new)
         return fit._replace(cells=cells, scores=scores)
 
     return jax.lax.fori_loop(0, fit.blocks(moved >= selective * STILL), refit, fit)
@@ -75,19 +83,19 @@ def _normalised(batch: Batch, space: Space, fit: Fit, selective: ArrayLike) -> F
         sums = sums * jnp.exp(best - higher) + dot(jnp.ones(fit.block), jnp.exp(scores - higher))
         return higher, sums, jnp.where(top > best, block * fit.block + place, label)
 
-    junk = jnp.logaddexp(*fit.junk_scores(space))
+    junk = fit.junk(space)
     start = junk, jnp.ones_like(junk), jnp.full_like(fit.label, fit.slots)
     best, sums, label = jax.lax.fori_loop(0, fit.blocks(fit.live), add, start)
     total = best + jnp.log(sums)
     # A tenth of a row keeps the background ready for junk that a cell lets go.
-    background = jnp.maximum(jnp.sum(jnp.exp(fit.junk_scores(space) - total) * batch.evidence, axis=1), 0.1)
+    background = jnp.maximum(jnp.sum(jnp.exp(space.background - total) * batch.evidence, axis=1) * fit.background, 0.1)
     background *= jnp.exp(-jnp.minimum(BACKGROUND_COST / batch.evidence.sum(), 1))
     return fit._replace(background=background / jnp.where(selective, 1, JUNK_ODDS), total=total, label=label)
 
 
 def _redundant(batch: Batch, space: Space, fit: Fit) -> Int[Array, ""]:
     """The cell that the rest do better without, if any. EM is slow to drain a twin, or a cell amid close groups."""
-    counts, explained = fit.cells.counts, -jnp.expm1(jnp.minimum(jnp.logaddexp(*fit.junk_scores(space)) - fit.total, 0))
+    counts, explained = fit.cells.counts, 1 - jnp.exp(jnp.minimum(fit.junk(space) - fit.total, 0))
     rivals = jnp.stack([jnp.ones_like(explained), explained + 1e-30])  # with the background, and the other cells alone
 
     def lose(block: Array, losses: Float[Array, "cells 2"]) -> Array:
@@ -96,7 +104,7 @@ def _redundant(batch: Batch, space: Space, fit: Fit) -> Int[Array, ""]:
 
     losses = jax.lax.fori_loop(0, fit.blocks(fit.live), lose, jnp.zeros((fit.slots, 2)))
     rows = jnp.sum(rivals * batch.evidence, axis=1)
-    losses += rows * jnp.log1p(-jnp.minimum(counts[:, None] / rows, 0.5))  # the rest inherit its weight
+    losses += rows * jnp.log(1 - jnp.minimum(counts[:, None] / rows, 0.5))  # the rest inherit its weight
     losses = jnp.where(fit.live, jnp.minimum(losses[:, 0], losses[:, 1] - REDUNDANT * counts), jnp.inf)
     weakest = jnp.argmin(losses)
     return jnp.where((losses[weakest] < cost_of_cell(space)) & (fit.live.sum() > 1), weakest, fit.slots)

@@ -73,7 +73,7 @@ def _reach(batch: Batch, space: Space, fit: Fit, cells: Cells) -> Float[Array, "
     lacking = len(space.basis) - space.rank
     volume = jnp.log(cells.variances).sum(1) - lacking * jnp.log(cells.variances.min(1, initial=1e30))
     volume += space.residual_dim * jnp.log(cells.residual / jnp.maximum(space.residual_dim, 1))
-    terms = batch.evidence * jnp.logaddexp(*fit.junk_scores(space)), batch.evidence
+    terms = batch.evidence * fit.junk(space), batch.evidence
     junk = divide(*(sum_by_label(term, fit.label, len(cells.counts)) for term in terms))
     lead = jnp.log(cells.counts) - (volume + space.dim * math.log(2 * math.pi)) / 2 - junk
     freedom = jnp.minimum(TAILS * jnp.maximum(space.dim, 2), space.dim * cells.counts)

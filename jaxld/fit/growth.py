@@ -47,7 +47,7 @@ def take_shapes(
 
 @stage()
 def _local_units(batch: Batch) -> Any:
-    return balanced(batch, batch.local_scale)
+    return balanced(batch, batch.local_scales())
 
 
 @stage("slots")

@@ -75,8 +75,8 @@ def search(
     size = _batch_rows(rows, sample, share)
     slots, most_slots = _slots(share, count, size)
     least, separation = (LISTED * share, TOUCHING_CLASSES) if listing else (TESTED * share, math.inf)
-    batch, pilot, tied = take_batch(sample, share, trusted, size, key)
-    batch = either(tied, lambda: dequantise(batch, pilot, key), lambda: batch)
+    batch, tied = take_batch(sample, share, trusted, size, rows.weight is not None, key)
+    batch = either(tied, lambda: dequantise(batch, key), lambda: batch)
     on_stage()
 
     def spheres(learn_units: ArrayLike) -> Spheres:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxld._core.blocks import cut, sum_by_label
-from jaxld._core.linalg import on_cpu
+from jaxld._core.linalg import log_add, on_cpu
 from jaxld.fit.batch import Batch
 from jaxld.fit.cells import Cells
 from jaxld.fit.space import Space
@@ -35,7 +35,7 @@ class Fit(NamedTuple):
     @classmethod
     def empty(cls, space: Space, background: Float[Array, "2"], slots: int) -> "Fit":
         """With every row in the background."""
-        total, zero = jnp.logaddexp(*space.background + jnp.log(background)[:, None]), jnp.zeros((), int)
+        total, zero = log_add(*space.background + jnp.log(background)[:, None]), jnp.zeros((), int)
         scores, label = jnp.zeros((slots, len(total))), jnp.full(len(total), slots, int)
         tally = Tally(zero, zero, zero, zero, jnp.zeros(slots))
         return cls(Cells.free(slots, space), scores, background, total, label, tally)
@@ -81,6 +81,10 @@ class Fit(NamedTuple):
 
     def responsibilities(self, cells: Any, temperature: ArrayLike = 1) -> Float[Array, "some rows"]:
         return jnp.where(self.live[cells, None], jnp.exp((self.scores[cells] - self.total) / temperature), 0)
+
+    def junk(self, space: Space) -> Float[Array, " rows"]:
+        """The background's part of `total`."""
+        return log_add(*self.junk_scores(space))
 
     def junk_scores(self, space: Space) -> Float[Array, "2 rows"]:
         return space.background + jnp.log(self.background)[:, None]

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from jaxld._core import arguments
 from jaxld._core.linalg import root, rounding
 from jaxld._core.result import Status, first_problem, heaviest_first, warn_unless_ok, with_length
-from jaxld._core.rows import Rows, read_rows
+from jaxld._core.rows import Layout, read_rows
 from jaxld._core.sample import Sample, sample_size, span_of, take_sample
 from jaxld._core.shapes import gate
 from jaxld._core.sharding import on_any_mesh, replicate
@@ -81,7 +81,7 @@ def learn_mixture(
     else:
         (averages, crowded), classes = learn_spheres(rows, sample, share, degree or 1, key, **driver), None
     length = min(size or arguments.LARGEST_SIZE, count or bucket(1 / (HEAVY * share)))
-    result = _assemble(rows, sample, averages, classes, crowded, share, count, spherical, length)
+    result = _assemble(rows.layout, sample, averages, classes, crowded, share, count, spherical, length)
     result = with_length(result, size)
     warn_unless_ok(result, rows.x, rows.layout.columns)
     return result
@@ -89,7 +89,7 @@ def learn_mixture(
 
 @stage("count", "spherical", "length")
 def _assemble(
-    rows: Rows,
+    layout: Layout,
     sample: Sample,
     averages: Averages,
     classes: Gaussians | None,
@@ -113,7 +113,7 @@ def _assemble(
     order, valid = heaviest_first(mass, component, length)
     mass, thresholds = jnp.where(valid, mass[order], 0), thresholds[order]
     problems = frame.problems | {
-        Status.TOO_FEW_ROWS: jnp.sum(sample.weight > 0) < FEWEST,
+        Status.TOO_FEW_ROWS: jnp.sum(sample.weight > 0, dtype=float) < FEWEST,
         Status.NO_GROUP: ~component.any(),
         Status.SIZE_TOO_SMALL: component.sum() > length,
         Status.WRONG_COUNT: count is not None and component.sum() != count,
@@ -121,14 +121,14 @@ def _assemble(
     }
     # Identical rows have no spread, but a density needs one.
     sigmas = jnp.maximum(root(variances[order]), 1e-6 * thresholds)
-    parameters = rows.layout.restore(means[order] * frame.unit), sigmas * frame.unit, mass
+    parameters = layout.restore(means[order] * frame.unit), sigmas * frame.unit, mass
     fields = {
         "valid": valid,
         "thresholds": thresholds * frame.unit,
         "outlier_fraction": jnp.maximum(1 - mass.sum(), 0),
         "code": first_problem(problems),
-        "columns": rows.layout.columns,
+        "columns": layout.columns,
     }
     if spherical or classes is None:
-        return replicate(SphericalMixture(*parameters, **fields), rows.x)
-    return replicate(Mixture(*parameters, shapes=frame.lift_shapes(classes.shapes.take(order)), **fields), rows.x)
+        return replicate(SphericalMixture(*parameters, **fields), sample.x)
+    return replicate(Mixture(*parameters, shapes=frame.lift_shapes(classes.shapes.take(order)), **fields), sample.x)
