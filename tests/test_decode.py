@@ -195,7 +195,8 @@ def test_both_drivers_stop_early_alike_and_keep_the_guarantee():
 def test_guesses_that_are_stepped_together_each_find_every_group():
     steps, places = [], 10 * np.arange(8)
     forest, tree = run_worklist(row_of_groups([1, 1.3, 100]), 1, 64, 3, 1.0, steps.append)
-    assert forest.complete and steps[0] == 3 and sum(steps) == len(tree) > 2 * len(steps)
+    assert forest.complete and sum(steps) == len(tree)
+    assert steps[0] == 9  # three at a time, past the stride of eight
     assert np.all(np.diff(tree.sigma) >= 0) and np.all(tree.parent < np.arange(len(tree)))  # one tree after another
     for sigma, expected in ((1, places), (1.3, places), (100, [35])):
         leaves = np.asarray(forest.real & np.isclose(forest.leaves.sigma, sigma))

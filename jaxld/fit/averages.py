@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxld._core.blocks import sum_by_label, sum_rows
@@ -45,15 +44,17 @@ def average(rows: Rows, frame: Frame, classes: Gaussians) -> Averages:
         x, weight = frame.clean(x, weight)
         scores = classes.scores(frame.project(jax.lax.stop_gradient(x)))
         odds = jnp.exp(scores - jnp.maximum(scores.max(0), -(HUGE**3)))
-        total = jnp.maximum(odds.sum(0), 1)
+        least = 1.0
+        for _ in range(SHARERS - 1):
+            least = jnp.where(odds < least, odds, 0).max(0)
+        total = jnp.maximum(jnp.where(odds < least, 0, odds).sum(0), 1)
 
-        def share_out(state: tuple[Array, tuple], last: Array) -> tuple[tuple[Array, tuple], None]:
+        def share_out(state: tuple[Array, tuple], _: None) -> tuple[tuple[Array, tuple], None]:
             odds, sums = state
 
             def add() -> tuple[Array, tuple]:
                 top, label = peak(odds)
-                share = jnp.where(last, odds.sum(0), top) / total
-                y, share = x - pivots[label], share * weight
+                y, share = x - pivots[label], top / total * weight
                 terms = share, share[:, None] * y, share * squared_norm(y)
                 more = tuple(old + sum_by_label(term, label, width) for old, term in zip(sums, terms, strict=True))
                 return jnp.where(jnp.arange(width)[:, None] == label, 0, odds), more
@@ -61,7 +62,7 @@ def average(rows: Rows, frame: Frame, classes: Gaussians) -> Averages:
             return jax.lax.cond(odds.max() > jnp.finfo(odds.dtype).eps, add, lambda: state), None
 
         start = odds, (jnp.zeros(width), jnp.zeros_like(pivots), jnp.zeros(width))
-        return jax.lax.scan(share_out, start, np.arange(SHARERS) == SHARERS - 1)[0][1]
+        return jax.lax.scan(share_out, start, length=SHARERS)[0][1]
 
     mass, first, second = sum_rows(term, rows.weight, rows.x, width=max(frame.dim, width))
     move = divide(first, mass[:, None])
