@@ -1,11 +1,14 @@
 """NaiveClustering (Lemma 3.5): disjoint roots of bounded width, one of which holds the inliers' core."""
 
+import functools
+from typing import NamedTuple
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxld._core.linalg import squared_norm
+from jaxld._core.linalg import on_cpu, squared_norm
 from jaxld._core.noise import Draw
 from jaxld._core.sample import draw
 from jaxld._core.stage import stage
@@ -25,6 +28,12 @@ class Roots(eqx.Module):
 
     def node(self, i: Array | int, tails: Tails, dim: int) -> Node:
         return Node.root(self.islands[self.guess[i]] == self.island[i], self.sigmas[self.guess[i]], tails, dim)
+
+
+class _Claims(NamedTuple):
+    islands: Int[Array, "guesses rows"]
+    covered: Bool[Array, "guesses rows"]  # within reach of a centre
+    centres: Int[Array, " guesses"]
 
 
 @stage("capacity", "batch_size")
@@ -53,36 +62,37 @@ def naive_clustering(
         touched = jnp.zeros(capacity + 1, bool).at[islands].max(ball).at[capacity].set(False)
         return jnp.where(ball | touched[islands], name, islands)
 
-    def visit(probe: Array, islands: Array, covered: Array, names: Array) -> tuple[Array, Array, Array]:
-        near = jnp.where(squared_norm(batch - x[probe]) <= reaches[:, None] ** 2, batch_weight, 0)
-        new = ~covered[:, probe] & (near.sum(1) >= enough)
+    def is_dense(probe: Array) -> Bool[Array, " guesses"]:
+        return jnp.where(squared_norm(batch - x[probe]) <= reaches[:, None] ** 2, batch_weight, 0).sum(1) >= enough
 
-        def add_centre() -> tuple[Array, Array, Array]:
-            distance = jnp.where(new[:, None] & (weight > 0), jnp.sqrt(squared_norm(x - x[probe])), jnp.nan)
-            # Out of names, further balls share the last one: a wider root, but still a sound one.
-            claimed = jax.vmap(claim)(islands, jnp.minimum(names, capacity - 1), distance <= 2 * reaches[:, None])
-            return claimed, covered | (distance <= reaches[:, None]), names + new
+    def with_centre(probe: Array, new: Bool[Array, " guesses"], claims: _Claims) -> _Claims:
+        distance = jnp.where(new[:, None] & (weight > 0), jnp.sqrt(squared_norm(x - x[probe])), jnp.nan)
+        # Out of names, further balls share the last one: a wider root, but still a sound one.
+        names = jnp.minimum(claims.centres, capacity - 1)
+        islands = jax.vmap(claim)(claims.islands, names, distance <= 2 * reaches[:, None])
+        return _Claims(islands, claims.covered | (distance <= reaches[:, None]), claims.centres + new)
 
-        return jax.lax.cond(new.any(), add_centre, lambda: (islands, covered, names))
-
-    def in_batches(b: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def in_batches(b: Array, claims: _Claims) -> _Claims:
         rows = jax.random.choice(jax.random.fold_in(key, Draw.PROBES.value + b), len(x), (_PROBES,), p=weight)
 
-        def onward(step: tuple[Array, tuple]) -> tuple[Array, tuple]:
-            """Visit one probe, and move to the next that no centre covers."""
-            state = visit(rows[step[0]], *step[1])
-            return jnp.argmax(jnp.append(~state[1][:, rows].all(0) & (jnp.arange(_PROBES) > step[0]), True)), state
+        def visit(state: tuple[Array, _Claims]) -> tuple[Array, _Claims]:
+            """Weigh the next few `pending` probes, and settle them up to the first that becomes a centre."""
+            pending, claims = state
+            places = jax.lax.top_k(pending.astype(float), 1 if on_cpu() else 32)[1]
+            new = jax.vmap(is_dense)(rows[places]) & ~claims.covered[:, rows[places]].T & pending[places, None]
+            first = jnp.argmax(new.any(1))
+            centre = functools.partial(with_centre, rows[places[first]], new[first])
+            claims = jax.lax.cond(new.any(), centre, lambda claims: claims, claims)
+            pending = pending.at[places].set(new.any(1) & (jnp.arange(len(places)) > first))
+            return pending & ~claims.covered[:, rows].all(0), claims
 
-        count = jnp.minimum(_PROBES, probes - b * _PROBES)
-        return jax.lax.while_loop(lambda step: step[0] < count, onward, (jnp.zeros((), int), state))[1]
+        pending = b * _PROBES + jnp.arange(_PROBES) < probes
+        return jax.lax.while_loop(lambda state: state[0].any(), visit, (pending, claims))[1]
 
     shape = (len(sigmas), len(x))
-    start = (
-        jnp.full(shape, capacity),
-        jnp.broadcast_to(~jnp.isfinite(sigmas)[:, None], shape),
-        jnp.zeros(len(sigmas), int),
-    )
-    islands = jax.lax.fori_loop(0, -(-probes // _PROBES), in_batches, start)[0]
+    unused = jnp.broadcast_to(~jnp.isfinite(sigmas)[:, None], shape)
+    start = _Claims(jnp.full(shape, capacity), unused, jnp.zeros(len(sigmas), int))
+    islands = jax.lax.fori_loop(0, -(-probes // _PROBES), in_batches, start).islands
     exists = jax.vmap(lambda islands: jnp.zeros(capacity, bool).at[islands].max(weight > 0, mode="drop"))(islands)
     guess, island = jnp.divmod(jnp.argsort(~exists.ravel()), capacity)
     return Roots(islands, sigmas, guess, island, exists.sum())

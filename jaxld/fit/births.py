@@ -16,7 +16,7 @@ from jaxld.fit.em import cost_of_cell, handicap
 from jaxld.fit.space import Space
 from jaxld.fit.state import Fit
 
-PROPOSALS = 32  # in a round at the least, and at a time at the most
+PROPOSALS = 32  # in a round, or a multiple
 SEEDS_PER_GROUP = 0.625  # of the least weight in a round, if seeds fell evenly; they favour the rows that need them
 MOST_BORN = 128  # in a round
 NEIGHBOURS = 4, 48  # few find a clump of junk, and many see through the noise of many dimensions
@@ -36,10 +36,10 @@ def directions(space: Space, fit: Fit) -> Float[Array, "rows dim"]:
 
 
 def add_cells(batch: Batch, space: Space, fit: Fit, tails: ArrayLike, key: PRNGKeyArray) -> Fit:
-    """One round of births, in as many broods of proposals as the least weight calls for."""
-    turn, each = fit.tally.rounds - 1, jnp.arange(size := min(fit.block, PROPOSALS))
-    broods = jnp.clip(jnp.ceil(SEEDS_PER_GROUP / (PROPOSALS * batch.share)), 1, MOST_BORN / PROPOSALS).astype(int)
-    broods *= PROPOSALS // size
+    """One round of births, with as many proposals as the least weight calls for, a block at a time."""
+    turn, each = fit.tally.rounds - 1, jnp.arange(size := min(fit.block, MOST_BORN))
+    wanted = jnp.clip(PROPOSALS * jnp.ceil(SEEDS_PER_GROUP / (PROPOSALS * batch.share)), PROPOSALS, MOST_BORN)
+    broods = jnp.ceil(wanted / size).astype(int)
     (order, below), start = _seed_odds(batch, space, fit, turn), noise(key) + GOLDEN * turn
     hints = min(len(batch.x) - len(batch.index), size // 2)
 

@@ -15,7 +15,7 @@ from jaxld.fit.space import Space
 from jaxld.fit.state import Fit
 from jaxld.fit.valleys import compare
 
-PAIRS = 8  # tested at a time
+PAIRS = 4  # tested at a time; most passes have no more, and an empty place costs as much as a full one
 TOUCHING = 0.002  # of the lighter group, or the least weight if that is less: long classes meet only at their ends
 MINGLED = 0.2  # two like Gaussians that overlap more have no valley; a dip in their rows is a third cell's doing
 LINKAGE = 1.25  # 1 is average linkage; with more, small groups join first, and valleys are sought between whole ones
@@ -32,7 +32,7 @@ class Rule(NamedTuple):
 
 class _State(NamedTuple):
     owner: Int[Array, " cells"]
-    overlap: Float[Array, "cells cells 2"]  # at the space's temperature, and as it is
+    overlap: Float[Array, "cells cells temperatures"]  # at the space's temperature, and as it is
     parted: Bool[Array, "cells cells"]  # until either grows: among many small groups, some valleys are chance
     busy: Bool[Array, ""]
 
@@ -40,19 +40,21 @@ class _State(NamedTuple):
 class Overlap(NamedTuple):
     """The evidence that each cell has in each other's rows, at the space's temperature and as it is."""
 
-    table: Float[Array, "cells cells 2"]
+    table: Float[Array, "cells cells temperatures"]
     touching: Bool[Array, ""]  # whether any cell has enough to be joined
 
 
 @stage()
 def overlap_of(batch: Batch, space: Space, fit: Fit) -> Overlap:
+    temperatures = (space.temperature, 1) if len(space.basis) else (1,)
+
     def measure(block: Array, table: Array) -> Array:
         logs = fit.live_scores(block) - fit.total
-        odds = jnp.concatenate([jnp.exp(logs / space.temperature), jnp.exp(logs)])
+        odds = jnp.concatenate([jnp.exp(logs / each) for each in temperatures])
         sums = sum_by_label((odds * batch.evidence).T, fit.label, fit.slots)
-        return paste(table, sums.reshape(fit.slots, 2, fit.block).transpose(2, 0, 1), block * fit.block)
+        return paste(table, sums.reshape(fit.slots, -1, fit.block).transpose(2, 0, 1), block * fit.block)
 
-    table = jax.lax.fori_loop(0, fit.blocks(fit.live), measure, jnp.zeros((fit.slots, fit.slots, 2)))
+    table = jax.lax.fori_loop(0, fit.blocks(fit.live), measure, jnp.zeros((fit.slots, fit.slots, len(temperatures))))
     shared, fewer = table[..., 0] + table[..., 0].T, jnp.minimum(fit.cells.counts[:, None], fit.cells.counts)
     touching = (shared >= 2 * TOUCHING * fewer) & (fewer > 0) & ~jnp.eye(fit.slots, dtype=bool)
     return Overlap(table, touching.sum(dtype=float) > 0)
@@ -79,7 +81,7 @@ def _join(batch: Batch, space: Space, fit: Fit, overlap: Array, rule: Rule, owne
         lighter, spare = jnp.minimum(mass[:, None], mass), jnp.sum(mass >= HEAVY * batch.share) - rule.required
         tested, retired = lighter >= rule.least, state.parted.sum(1) >= REFUSALS
         overlap, fewer = state.overlap[..., 0], jnp.minimum(count[:, None], count)
-        mingled = (state.overlap[..., 1] >= MINGLED * fewer) & ~(state.parted & (batch.widest < jnp.inf))
+        mingled = (state.overlap[..., -1] >= MINGLED * fewer) & ~(state.parted & (batch.widest < jnp.inf))
         touching = overlap >= TOUCHING * jnp.minimum(fewer, batch.share * batch.evidence.sum())
         allowed = mingled | (touching & ~state.parted & ~(tested & retired[:, None] & retired))
         forced = (lighter >= HEAVY * batch.share) & jnp.greater(rule.required, 0)

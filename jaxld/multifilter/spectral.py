@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxld._core.blocks import sum_rows
-from jaxld._core.linalg import LANCZOS_STEPS, by_squaring, dot, lanczos, normalise, squared_norm, top_eigenpairs
+from jaxld._core.linalg import LANCZOS_STEPS, by_squaring, dot, lanczos, normalise, on_cpu, squared_norm, top_eigenpairs
 from jaxld._core.stage import with_standard_promotion
 from jaxld._core.stats import covariance
 from jaxld.multifilter.subset import Subset
@@ -121,7 +121,7 @@ def spectral_check(subset: Subset, degree: int, key: PRNGKeyArray) -> Spectrum:
 
 
 def _of_matrix(matrix: Float[Array, "basis basis"], offset: Float[Array, ""]) -> Spectrum:
-    values, vectors = (by_squaring if len(matrix) in SQUARED else top_eigenpairs)(matrix, LEADING)
+    values, vectors = (by_squaring if on_cpu() and len(matrix) in SQUARED else top_eigenpairs)(matrix, LEADING)
     return _about(dot(matrix, vectors[0]), jnp.maximum(jnp.append(values, 0)[1], 0), vectors, offset)
 
 
