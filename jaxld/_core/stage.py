@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
 import equinox as eqx
@@ -70,19 +70,21 @@ def repeat(going: Callable[[State], ArrayLike], body: Callable[[State], State], 
     return state
 
 
-def meanwhile(work: Callable[[], State], like: Array) -> Callable[[], State]:
-    """Start `work` on a thread of its own, since JAX runs each thread's programs in turn. Call the answer to wait.
+def meanwhile(work: Callable[[], State], like: Array) -> Future[State] | None:
+    """Start `work` on a thread of its own, since JAX compiles and runs each thread's programs in turn.
 
-    A trace belongs to one thread, and a mesh needs its programs in one order. There `work` starts only when called.
+    None, and nothing is started, in a trace or on a mesh: a mesh needs its programs in one order.
     """
     if is_traced(like) or not isinstance(like.sharding, jax.sharding.SingleDeviceSharding):
-        return work
+        return None
 
-    def as_the_caller_would() -> State:  # these settings are each thread's own
-        with jax.enable_x64(like.dtype.itemsize == 8), jax.default_device(like.device):
+    x64, device = jax.enable_x64.value, jax.default_device.value  # each thread has its own
+
+    def as_the_caller_would() -> State:
+        with jax.enable_x64(x64), jax.default_device(device):
             return work()
 
-    return ThreadPoolExecutor(1).submit(as_the_caller_would).result
+    return ThreadPoolExecutor(1).submit(as_the_caller_would)
 
 
 def on_host(tree: Any) -> Any:

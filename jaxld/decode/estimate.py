@@ -17,7 +17,7 @@ from jaxld._core.stage import bucket, meanwhile, stage
 from jaxld.decode.assemble import assemble
 from jaxld.decode.candidates import Candidates, read_trusted, with_trusted_radius
 from jaxld.decode.certification import Settings, confine
-from jaxld.decode.proposals import propose
+from jaxld.decode.proposals import given_guesses, propose
 from jaxld.decode.selection import without_strays
 from jaxld.fit import search
 
@@ -77,17 +77,20 @@ def list_decode(
 
     sample = take_sample(rows, alpha, sigma, settings.sample_size, key, padded=True)
     arguments.require_size_if_traced(size, (sample, trusted))
-    trees = functools.partial(confine, sample, settings, key, compiled=size is not None, progress=progress)
-    # With sigma given, the tree has no need of the search.
-    given = None if sigma is None else meanwhile(functools.partial(trees, sample.guesses), sample.x)
-    proposed = sigmas = None
+    trees = functools.partial(confine, sample, settings, key, compiled=size is not None)
+    # With sigma given, the tree has no need of the search. Without, one that has no guesses can at least be compiled.
+    early = meanwhile(lambda: trees(given_guesses(sample), progress=progress and sigma is not None), sample.x)
+    proposed, sigmas = None, None
     if polish or sigma is None:
         hints = None if trusted is None else _as_hints(sample, trusted)
         groups = search(rows, sample, alpha, key, listing=True, trusted=hints)
         entries, sigmas, unexplained = propose(sample, groups, alpha, trusted is not None, key)
         proposed = (entries, unexplained, groups.classes.shapes) if polish else None
 
-    forest, model, tree = given() if given else trees(sigmas)
+    confined = early and early.result()
+    if confined is None or sigma is None:
+        confined = trees(given_guesses(sample) if sigmas is None else sigmas, progress=progress)
+    forest, model, tree = confined
     length = min(size or arguments.LARGEST_SIZE, bucket(4 / alpha + 8))
     result = assemble(rows, sample, forest, proposed, model, alpha, length)
     if trusted is not None:

@@ -13,7 +13,7 @@ from jaxld._core.stage import stage
 from jaxld._core.stats import widest_spread
 from jaxld.decode.audit import failing_scales
 from jaxld.decode.reduction import Entries
-from jaxld.decode.scales import guess_sigmas, neighbourhoods
+from jaxld.decode.scales import GUESSES, guess_sigmas, neighbourhoods
 from jaxld.fit import HEAVY, Groups
 
 TIGHT = 1.3  # times sigma; a measured class spreads a little more than its nominal bound
@@ -73,6 +73,12 @@ def propose(
     )
     explained = jnp.append(valid[:slots] | valid[slots:][parent], False)[label]
     return entries, guesses, jnp.zeros(len(sample.x)).at[index].max(jnp.where(explained, 0, weight))
+
+
+@stage()
+def given_guesses(sample: Sample) -> Float[Array, " guesses"]:
+    """As many as `propose` gives, and all unused unless the sample has a sigma."""
+    return jnp.full(GUESSES, jnp.inf, float) if sample.sigma is None else sample.guesses
 
 
 def _labelled_rows(sample: Sample, groups: Groups, key: PRNGKeyArray) -> tuple[Array, Array, Array]:

@@ -129,7 +129,7 @@ def _advance(
     """Step while the nodes have more than `fewest` rows and fit in `size`, `until` so many steps are taken."""
 
     def fits(walk: Walk) -> Array:
-        return (fewest < walk.largest) & (walk.largest <= size) & (walk.steps < until)
+        return (walk.largest > fewest) & (walk.largest <= size) & (walk.steps < until)
 
     return jax.lax.while_loop(fits, lambda walk: _step_lanes(walk, problem, degree, lanes, size), walk)
 

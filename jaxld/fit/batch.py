@@ -71,8 +71,7 @@ def take_batch(
     """
     index, weight, _ = draw(sample.weight, size, key, Draw.BATCH)
     x, index, weight = replicate((sample.x[index] if size < len(sample.x) else sample.x, index, weight), sample.x)
-    usual = quantile(weight, weight, weight.sum() / 4) if weighted else 0
-    evidence = jnp.where(weight > usual, 1, divide(weight, usual))
+    evidence = jnp.minimum(divide(weight, quantile(weight, weight, weight.sum() / 4) if weighted else weight), 1)
     more = x[:0] if trusted is None else trusted
     finite = jnp.isfinite(more).all(1)
     x, weight = jnp.concatenate([x, more]), jnp.pad(weight, (0, len(more)))

@@ -13,7 +13,7 @@ from jaxld.fit.state import Fit
 
 FINE = 0.25  # of the least weight; a lighter cell is finer than the task needs, and must earn its place
 JUNK_ODDS = 3  # in the end the background keeps a row only where so much likelier, or it would eat classes' tails
-STILL = 0.1  # of a row; while cells are still being born, one whose rows have changed by less is not refitted
+STILL = 0.1  # of a row; a cell whose rows have changed by less is not refitted; in the end, a hundredth of that
 SETTLED = 0.01  # nats, over all rows: a step that gains less moves no centre by a sixth of its standard error
 REDUNDANT = 0.3  # nats for each of its rows; a cell with an identical twin still seems to be worth 2 ln 2 - 1
 BACKGROUND_COST = 30  # nats, spread over all rows; on a few dozen, a box predicts as well as their own Gaussian
@@ -70,7 +70,7 @@ def _refitted(batch: Batch, space: Space, fit: Fit, tails: ArrayLike, selective:
         cells, scores = jax.tree.map(put, (fit.cells, fit.scores), new)
         return fit._replace(cells=cells, scores=scores)
 
-    return jax.lax.fori_loop(0, fit.blocks(moved >= selective * STILL), refit, fit)
+    return jax.lax.fori_loop(0, fit.blocks(moved >= jnp.where(selective, STILL, STILL / 100)), refit, fit)
 
 
 def _normalised(batch: Batch, space: Space, fit: Fit, selective: ArrayLike) -> Fit:

@@ -132,7 +132,7 @@ def _width(mass: Float[Array, " slots"]) -> int:
     """Outside a trace, later stages can leave most of the free slots behind."""
     if is_traced(mass):
         return len(mass)
-    return min(len(mass), bucket(max(FEWEST_CLASSES, np.count_nonzero(mass)), 2))
+    return min(len(mass), bucket(max(FEWEST_CLASSES, int(np.count_nonzero(mass))), 2))
 
 
 def _singletons(fit: Fit) -> Any:

@@ -42,9 +42,10 @@ class Fit(NamedTuple):
 
     def relabelled(self, batch: Batch, label: Int[Array, " rows"]) -> "Fit":
         """From hard labels. Only the cells' counts hold until the next step."""
-        cells = self.cells._replace(counts=sum_by_label(batch.evidence, label, self.slots))
+        zeros = jnp.zeros(self.slots)
+        cells = self.cells._replace(counts=sum_by_label(batch.evidence, label, self.slots), mass=zeros, signature=zeros)
         scores = jnp.where(label == jnp.arange(self.slots)[:, None], self.total, -jnp.inf)
-        return self._replace(cells=cells._replace(mass=jnp.zeros(self.slots)), scores=scores, label=label)
+        return self._replace(cells=cells, scores=scores, label=label)
 
     @property
     def slots(self) -> int:

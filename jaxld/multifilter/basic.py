@@ -32,10 +32,11 @@ class _Functions(NamedTuple):
     def of(
         cls, values: Array, margins: Array, stage: Stage, background: ArrayLike, ceiling: ArrayLike, directions: Array
     ) -> "_Functions":
-        count = len(values)
-        scalars = (jnp.broadcast_to(each, count) for each in (int(stage), background, ceiling))
-        margins = jnp.broadcast_to(margins, (count, 2, len(LEVELS)))
-        return cls(values, margins, *scalars, jnp.broadcast_to(directions, (count, directions.shape[-1])))
+        def each(value: ArrayLike, *shape: int) -> Array:
+            return jnp.broadcast_to(value, (len(values), *shape))
+
+        margins, directions = each(margins, 2, len(LEVELS)), each(directions, directions.shape[-1])
+        return cls(values, margins, each(int(stage)), each(background), each(ceiling), directions)
 
 
 class _Decision(NamedTuple):
