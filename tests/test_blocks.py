@@ -6,8 +6,8 @@ import pytest
 from common import KEY
 from scipy.stats import kstest
 
-from jaxld._core.blocks import map_rows, sum_by_label, sum_rows
-from jaxld._core.linalg import Anchored, squared_distances
+from jaxld._core.blocks import compact, map_rows, running_sum, sum_by_label, sum_rows
+from jaxld._core.linalg import Anchored, by_squaring, squared_distances
 from jaxld._core.noise import choose, noise
 from jaxld._core.stage import stage
 from jaxld._core.stats import covariance, sort_rows
@@ -66,6 +66,42 @@ def test_sums_by_label_on_either_path(backend, rows, monkeypatch):
     terms, label = rng.random((rows, 2, 3), np.float32), rng.integers(-1, 7, rows)
     expected = [terms[label == j].sum(0, dtype=float) for j in range(5)]
     np.testing.assert_allclose(stage()(lambda a, b: sum_by_label(a, b, 5))(terms, label), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("count", [5, 129, 20_001])
+def test_running_sums_and_the_places_of_a_mask(count):
+    terms = np.random.default_rng(0).random((2, count), np.float32)
+    np.testing.assert_allclose(stage()(running_sum)(terms), terms.cumsum(1, dtype=float), rtol=2e-6)
+    for size in (2, count):
+        places = np.flatnonzero(mask := terms[0] < 0.7)[:size]
+        index, rank = stage("size")(compact)(mask, size)
+        np.testing.assert_array_equal(index, np.pad(places, (0, size - len(places))))
+        np.testing.assert_array_equal(np.flatnonzero(np.asarray(rank) < size), places)
+        np.testing.assert_array_equal(rank[places], np.arange(len(places)))
+
+
+SPECTRA = {
+    "equal": np.ones(40),
+    "crowded": np.linspace(1, 0.99, 40),
+    "falling": 0.5 ** np.arange(40),
+    "huge": 1e30 * 0.9 ** np.arange(40),
+    "tiny": 1e-20 * 0.9 ** np.arange(40),
+    "rank one": np.eye(40)[0],
+    "zero": np.zeros(40),
+}
+
+
+@pytest.mark.parametrize("name", SPECTRA)
+def test_squaring_bounds_a_covariance_across_each_vector_in_turn(name):
+    axes, top = np.linalg.qr(np.random.default_rng(0).standard_normal((40, 40)))[0], SPECTRA[name][0]
+    left = np.float32(axes * SPECTRA[name] @ axes.T)
+    values, vectors = map(np.float64, stage("count")(by_squaring)(left, 3))
+    np.testing.assert_allclose(values, SPECTRA[name][:3], rtol=0.004, atol=1e-6 * top + 1e-30)
+    np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), 1, atol=1e-5)
+    for value, vector in zip(values, vectors, strict=True):
+        assert np.linalg.eigvalsh(np.float64(left))[-1] <= value + 1e-5 * top
+        across = np.eye(40) - np.outer(vector, vector)
+        left = across @ left @ across
 
 
 def test_sorting_by_bit_patterns():

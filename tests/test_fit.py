@@ -19,7 +19,9 @@ from jaxld.decode.proposals import propose
 from jaxld.fit import search
 from jaxld.fit.batch import take_batch
 from jaxld.fit.cells import STRENGTHS, TAILS, fit_cells
+from jaxld.fit.em import settle
 from jaxld.fit.space import Space
+from jaxld.fit.state import Fit
 
 THIRDS = np.arange(ROWS) % 3
 
@@ -70,6 +72,27 @@ def test_the_objective_is_the_density_with_each_row_left_out(shaped, stretch):
     chosen = min(options, key=lambda option: np.abs(option - np.asarray(scores(x))).max())
     np.testing.assert_allclose(scores(x), chosen, atol=0.03)
     assert chosen.mean() > np.mean(options, axis=1).max() - 0.02  # the strength is picked at a typical row
+
+
+@with_standard_promotion
+def test_a_cell_is_refitted_when_it_swaps_a_row_and_not_otherwise():
+    x, label = np.random.default_rng(0).standard_normal((256, DIM), np.float32), np.arange(256) // 8
+    x[:, 0] += 30 * label
+    sample = take_sample(read_rows(x, None, 0.01), 0.01, None, 256, KEY, padded=True)
+
+    @jax.jit
+    def centres_after(swapped):
+        batch = take_batch(sample, 0.01, None, 256, False, KEY)[0]
+        space = Space.round(batch, jnp.ones(DIM))
+        fit = settle(batch, space, Fit.empty(space, jnp.ones(2), 256).relabelled(batch, label), 1, TAILS, True)
+        fit = fit._replace(cells=fit.cells._replace(centres=jnp.zeros_like(fit.cells.centres)))  # a refit will show
+        fit = fit._replace(scores=jnp.where(swapped == jnp.arange(256)[:, None], fit.total, -jnp.inf))
+        return settle(batch, space, fit, 1, TAILS, True).cells.centres[:32] * sample.frame.unit
+
+    swapped = np.r_[label[:240], 31, label[241:255], 30]  # counts and masses stay as they were
+    np.testing.assert_allclose(centres_after(swapped)[30:], own_means(x, swapped)[30:], atol=1e-3)
+    if jax.default_backend() == "cpu":  # an accelerator refits all of its slots at once
+        assert not centres_after(label).any()
 
 
 def test_shapes_keep_parallel_classes_apart():

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -154,7 +156,7 @@ def test_main_subroutine_keeps_the_inliers_and_certifies_them(problem):
         assert span[0] <= along <= span[1] and np.linalg.norm(leaf.mean + along * axis) <= width
 
 
-@pytest.mark.parametrize(("dim", "degree"), [(8, 1), (8, 3), (600, 1), (40, 2), (14, 3)])
+@pytest.mark.parametrize(("dim", "degree"), [(8, 1), (64, 1), (8, 3), (600, 1), (40, 2), (14, 3)])
 def test_spectral_check_bounds_the_explicit_matrix(dim, degree):
     x, weight = noise(dim=dim)[:2000], WEIGHT[:2000]
     x[:100, 0] += 5
@@ -165,6 +167,14 @@ def test_spectral_check_bounds_the_explicit_matrix(dim, degree):
     assert np.all(values[:-3:-1] <= spectrum.bounds) and np.all(spectrum.bounds <= 1.15 * values[:-3:-1])
     assert abs(vectors[:, -1] @ spectrum.vectors[0]) > 0.99
     np.testing.assert_allclose(spectrum.offset, np.linalg.norm(features.mean(0)), atol=1e-3)
+
+
+def test_a_leaf_narrows_the_slab_that_its_parent_left():
+    tails = mf.Tails.of(WEIGHT, 0.5, DIM)
+    node = dataclasses.replace(mf.Node.root(WEIGHT > 0, 1.0, tails, DIM), span=np.float32([-0.1, 9]))
+    leaf = mf.main_subroutine(noise(), WEIGHT, node, tails, KEY, 1).leaf
+    # Half of a Gaussian's rows are centred within 0.8 of its mean; the margins add to that.
+    assert leaf.spans[1, 0] == pytest.approx(-0.1 - leaf.mean[0]) and 0 < leaf.spans[1, 1] < 1.5
 
 
 def test_displacement_matches_the_closed_forms():

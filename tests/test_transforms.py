@@ -3,6 +3,7 @@
 import functools
 import gc
 import re
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -153,11 +154,12 @@ def test_inside_shard_map_results_are_each_devices_own(name):
         assert jax.typeof(mean).manual_axis_type.varying == {"d"}
         return mean
 
-    call, x = jax.jit(jax.shard_map(fit, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))), jnp.asarray(data.x)
-    assert call.eval_shape(x).shape == (DIM,)
+    call, x = jax.shard_map(fit, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d")), jnp.asarray(data.x)
+    assert jax.eval_shape(call, x).shape == (DIM,)
     if name == "robust_mean":
         with jax.transfer_guard_device_to_host("disallow"):
-            mean = call(x)
+            mean = jax.jit(call)(x)
+        np.testing.assert_allclose(call(x), mean, atol=1e-5)
         assert np.linalg.norm(mean - np.float32(own_means(data.x, data.labels)[0])) < 0.1
 
 
@@ -171,6 +173,24 @@ def test_new_data_of_the_same_shape_compiles_nothing_large_and_settings_stay(cap
             estimator(x, ALPHA, key=jax.random.key(1))
         assert caplog.text.count("Compiling") <= 1
     assert dict(jax.config.values) == settings
+
+
+def test_work_on_the_side_has_the_callers_settings_and_never_starts_in_a_trace():
+    def settings():
+        return threading.get_ident(), jnp.result_type(float), jax.default_device.value
+
+    x, device = jnp.zeros(1), jax.devices()[0]
+    with jax.enable_x64(), jax.default_device(device):
+        thread, *seen = _stage.meanwhile(settings, x).result()
+    assert thread != threading.get_ident() and seen == [np.float64, device]
+    assert jax.eval_shape(lambda x: _stage.meanwhile(settings, x), x) is None
+
+
+def test_the_tree_that_is_compiled_beside_the_search_is_the_one_that_runs(caplog, monkeypatch):
+    monkeypatch.setattr(_stage, "_program", functools.lru_cache(_stage._program.__wrapped__))
+    with caplog.at_level("DEBUG", "jax._src.interpreters.pxla"):
+        jaxld.list_decode(jax.device_put(mixture().x, jax.devices()[0]), ALPHA, key=KEY)
+    assert caplog.text.count("Compiling jit(_advance)") == caplog.text.count("Compiling jit(run_rounds)") == 1
 
 
 def test_programs_are_released_when_too_many_shapes_come(monkeypatch):

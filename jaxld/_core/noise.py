@@ -17,13 +17,15 @@ _ODD = np.array([0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35], np.uint32)
 
 
 class Draw(enum.IntEnum):
-    """The true random draws, each of which folds its own number into the caller's key. `split` counts from zero."""
+    """The true random draws. Each folds its own number into the caller's key, where and if it is made."""
 
-    SAMPLE = 2**30
-    BATCH = enum.auto()
-    SPREADS = enum.auto()
-    DENSITY = enum.auto()
-    PROBES = 2**30 + 2**20  # and on, for each batch of them
+    SAMPLE = 0
+    BATCH = 1
+    SPREADS = 2
+    DENSITY = 3
+    SPECTRA = 4
+    LEARNER = 5
+    PROBES = 6  # and on, for each batch of them
 
 
 def noise(key: PRNGKeyArray, shape: tuple[int, ...] = (), stream: ArrayLike = 0) -> Float[Array, "*shape"]:

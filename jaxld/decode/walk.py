@@ -1,6 +1,7 @@
 """List-Decode-Gaussian's loop: pure steps over a stack of subsets, run by a Python worklist or all in one go."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -86,25 +87,26 @@ def run_worklist(
     problem: Problem, degree: int, capacity: int, lanes: int, unit: float, on_steps: Callable[[int], object]
 ) -> tuple[Forest, Tree]:
     """Walk the trees from Python, and record them with lengths multiplied by `unit`."""
-    walk, size, fewest, steps, rows = _begin(problem, capacity, lanes), len(problem.x), 0, 0, len(problem.x)
-    while True:
+    walk, steps, largest = _begin(problem, capacity, lanes), 0, None
+    while largest != 0:
+        fewest, size = _copy_size(len(problem.x), largest) if largest else (0, len(problem.x))
         walk, before = _advance(walk, problem, fewest, steps + STRIDE, degree, lanes, size), steps
         largest, steps = map(int, jax.device_get((walk.largest, walk.steps)))
         on_steps(steps - before)
-        if not largest:
-            break
-        size = rows
-        while size // SHRINK >= max(largest, FEWEST_COPIED):
-            size //= SHRINK
-        fewest = size // SHRINK if size // SHRINK >= FEWEST_COPIED else 0
     columns = np.array(walk.record, float)[:steps].T
     columns[5:] *= unit
     return walk.forest, Tree(*columns[:3].astype(int), *columns[3:]).depth_first()
 
 
+def _copy_size(size: int, largest: int) -> tuple[int, int]:
+    """The next smaller size, or zero; and the least that holds a node of `largest` rows."""
+    smaller = size // SHRINK if size // SHRINK >= FEWEST_COPIED else 0
+    return _copy_size(smaller, largest) if largest <= smaller else (smaller, size)
+
+
 def run_compiled(problem: Problem, degree: int, capacity: int, lanes: int) -> Forest:
     """The same walk in one stride."""
-    return _advance(_begin(problem, capacity, lanes), problem, 0, 2**30, degree, lanes, len(problem.x)).forest
+    return _advance(_begin(problem, capacity, lanes), problem, 0, math.inf, degree, lanes, len(problem.x)).forest
 
 
 @stage("capacity", "lanes")

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxld._core.blocks import sum_by_label, sum_rows
-from jaxld._core.linalg import HUGE, divide, peak, squared_norm
+from jaxld._core.linalg import divide, peak, squared_norm
 from jaxld._core.rows import Rows
 from jaxld._core.sample import Frame
 from jaxld._core.stage import stage
@@ -38,16 +38,17 @@ class Averages(NamedTuple):
 
 @stage()
 def average(rows: Rows, frame: Frame, classes: Gaussians) -> Averages:
+    """Each row is summed about its own class's centre, so that no distance between classes costs precision."""
     pivots, width = frame.lift(classes.centres), len(classes.mass)
 
     def term(weight: Array, x: Array) -> tuple[Array, ...]:
         x, weight = frame.clean(x, weight)
         scores = classes.scores(frame.project(jax.lax.stop_gradient(x)))
-        odds = jnp.exp(scores - jnp.maximum(scores.max(0), -(HUGE**3)))
-        least = 1.0
+        odds = jnp.exp(scores - scores.max(0, initial=-1e30))
+        least = odds.max(0)
         for _ in range(SHARERS - 1):
             least = jnp.where(odds < least, odds, 0).max(0)
-        total = jnp.maximum(jnp.where(odds < least, 0, odds).sum(0), 1)
+        total = jnp.where(odds < least, 0, odds).sum(0) + 1e-30
 
         def share_out(state: tuple[Array, tuple], _: None) -> tuple[tuple[Array, tuple], None]:
             odds, sums = state
@@ -59,6 +60,7 @@ def average(rows: Rows, frame: Frame, classes: Gaussians) -> Averages:
                 more = tuple(old + sum_by_label(term, label, width) for old, term in zip(sums, terms, strict=True))
                 return jnp.where(jnp.arange(width)[:, None] == label, 0, odds), more
 
+            # Where groups are far apart, each row has only one.
             return jax.lax.cond(odds.max() > jnp.finfo(odds.dtype).eps, add, lambda: state), None
 
         start = odds, (jnp.zeros(width), jnp.zeros_like(pivots), jnp.zeros(width))

@@ -11,7 +11,7 @@ from jaxld._core.blocks import running_sum, sum_by_label
 from jaxld._core.linalg import divide, dot, log_add, normalise, root, squared_distances, squared_norm
 from jaxld._core.noise import noise
 from jaxld.fit.batch import GOLDEN, Batch, compare_mates
-from jaxld.fit.cells import fit_cells
+from jaxld.fit.cells import UNFITTED, fit_cells
 from jaxld.fit.em import cost_of_cell, handicap
 from jaxld.fit.space import Space
 from jaxld.fit.state import Fit
@@ -77,7 +77,7 @@ def _with_best(batch: Batch, space: Space, fit: Fit, odds: Float[Array, "proposa
     def put(table: Array, part: ArrayLike) -> Array:
         return table.at[slot].set(part, mode="drop")
 
-    cells = fit.cells._replace(counts=put(fit.cells.counts, size), signature=put(fit.cells.signature, 0))
+    cells = fit.cells._replace(counts=put(fit.cells.counts, size), signature=put(fit.cells.signature, UNFITTED))
     return fit._replace(cells=cells, scores=put(fit.scores, odds + fit.total), total=fit.total + top + jnp.log(sums))
 
 

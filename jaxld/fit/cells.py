@@ -21,6 +21,7 @@ FEWEST = 2.5  # rows; two left in must give a centre and a spread
 STRENGTHS = (0.25, 1.0, 4.0, 16.0, 1e6)  # rows for each dimension
 TAILS = 4.0  # degrees of freedom for each dimension: about what measured classes have
 REACH = 5  # deviations of a cell's own distances
+UNFITTED = -1.0  # a signature that no rows have
 SLACK = 1.25  # times sigma: what sampling, and a measured class's skew, add to a spread
 
 
@@ -40,7 +41,7 @@ class Cells(NamedTuple):
     def free(cls, slots: int, space: Space) -> "Cells":
         (rank, dim), zeros = space.basis.shape, jnp.zeros(slots)
         shape = jnp.zeros((slots, rank, rank)), jnp.ones((slots, rank))
-        return cls(jnp.zeros((slots, dim)), zeros, zeros, *shape, zeros + 1, zeros, zeros)
+        return cls(jnp.zeros((slots, dim)), zeros, zeros, *shape, zeros + 1, zeros, zeros + UNFITTED)
 
 
 class _Evidence(NamedTuple):
@@ -91,6 +92,7 @@ def fit_cells(
     residual = (mean_square + floor) * count / (count - 1)
 
     def across() -> Any:
+        """The round part's log densities and squared distances."""
         if rank == centres.shape[1]:
             return 0, 0
         given, dim = _Evidence.of(own, count, batch.copies), space.residual_dim

@@ -56,9 +56,9 @@ def _survey(batch: Batch, space: Space, fit: Fit, owner: Int[Array, " cells"]) -
     label = jnp.where(batch.evidence > 0, jnp.append(owner, slots)[fit.label], slots)
     wanted = heavy & (cells.residual <= batch.dim * (SLACK * batch.widest) ** 2) & (batch.dim > 1)
     shaped = wanted & ~_is_round(batch, space.rows.points, centres, label, count)
-    tallies = jnp.stack([shell * mass, near, shaped, shaped & ~wide]).sum(1)
-    around, (any_shaped, others_shaped) = (tallies[0] >= HEAVY * batch.share) | (tallies[1] > 0), tallies[2:] > 0
-    return _Survey(centres, wide[owner], heavy & ~wide, around, heavy[tightest] & ~any_shaped, ~others_shaped)
+    shells, inside, unround, others_unround = jnp.stack([shell * mass, near, shaped, shaped & ~wide]).sum(1)
+    around = (shells >= HEAVY * batch.share) | (inside > 0)  # lighter shells are junk as they are
+    return _Survey(centres, wide[owner], heavy & ~wide, around, heavy[tightest] & (unround == 0), others_unround == 0)
 
 
 @stage(donate=("fit",))

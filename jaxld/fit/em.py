@@ -13,7 +13,7 @@ from jaxld.fit.state import Fit
 
 FINE = 0.25  # of the least weight; a lighter cell is finer than the task needs, and must earn its place
 JUNK_ODDS = 3  # in the end the background keeps a row only where so much likelier, or it would eat classes' tails
-STILL = 0.1  # of a row; a cell whose rows have changed by less is not refitted; in the end, a hundredth of that
+STILL = 0.1  # of a row: a cell whose rows have changed by less is not refitted. The last steps allow a hundredth.
 SETTLED = 0.01  # nats, over all rows: a step that gains less moves no centre by a sixth of its standard error
 REDUNDANT = 0.3  # nats for each of its rows; a cell with an identical twin still seems to be worth 2 ln 2 - 1
 BACKGROUND_COST = 30  # nats, spread over all rows; on a few dozen, a box predicts as well as their own Gaussian

@@ -46,13 +46,13 @@ def take_shapes(
 
 
 @stage()
-def _local_units(batch: Batch) -> Any:
+def _local_units(batch: Batch) -> Float[Array, " dim"]:
     return balanced(batch, batch.local_scales())
 
 
 @stage("slots")
-def _start(batch: Batch, units: Float[Array, " dim"], slots: int) -> tuple[Space, Fit]:
-    space = Space.round(batch, units)
+def _start(batch: Batch, units: Float[ArrayLike, " dim"], slots: int) -> tuple[Space, Fit]:
+    space = Space.round(batch, jnp.asarray(units))
     box = jnp.sum(jax.nn.sigmoid(jnp.subtract(*space.background)) * batch.evidence)
     return space, Fit.empty(space, jnp.stack([box, jnp.maximum(batch.evidence.sum() - box, 0)]) + 1, slots)
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from jaxld._core.blocks import cut, sum_by_label
 from jaxld._core.linalg import log_add, on_cpu
 from jaxld.fit.batch import Batch
-from jaxld.fit.cells import Cells
+from jaxld.fit.cells import UNFITTED, Cells
 from jaxld.fit.space import Space
 
 BLOCK = 16  # cells at a time; an accelerator, for which a trip round a loop costs more than a free slot, takes more
@@ -42,8 +42,8 @@ class Fit(NamedTuple):
 
     def relabelled(self, batch: Batch, label: Int[Array, " rows"]) -> "Fit":
         """From hard labels. Only the cells' counts hold until the next step."""
-        zeros = jnp.zeros(self.slots)
-        cells = self.cells._replace(counts=sum_by_label(batch.evidence, label, self.slots), mass=zeros, signature=zeros)
+        counts, zeros = sum_by_label(batch.evidence, label, self.slots), jnp.zeros(self.slots)
+        cells = self.cells._replace(counts=counts, mass=zeros, signature=zeros + UNFITTED)
         scores = jnp.where(label == jnp.arange(self.slots)[:, None], self.total, -jnp.inf)
         return self._replace(cells=cells, scores=scores, label=label)
 

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxld._core.linalg import dot, root
+from jaxld._core.noise import Draw
 from jaxld._core.result import is_traced
 from jaxld._core.rows import Rows
 from jaxld._core.sample import Sample
@@ -32,7 +33,7 @@ def learn_spheres(
     rows: Rows, sample: Sample, share: float, degree: int, key: PRNGKeyArray, *, compiled: bool, progress: bool
 ) -> tuple[Averages, Bool[Array, ""]]:
     """The components, and whether the trees ran out of steps or room."""
-    keys = list(jax.random.split(key, 4))
+    keys = list(jax.random.split(jax.random.fold_in(key, Draw.LEARNER), 4))
     reduced = _reduced(sample, find_subspace(sample, share, keys[0]))
     if sample.sigma is None:
         guesses = guess_from_pairs(reduced, share, min(bucket(32 / share), MOST_PROBES), keys[1])

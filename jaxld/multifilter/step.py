@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt8
 
 from jaxld._core.linalg import dot, normalise, root, rounding, squared_norm
+from jaxld._core.noise import Draw
 from jaxld._core.stage import stage
 from jaxld.multifilter.basic import ball_multifilter, ball_or_linear
 from jaxld.multifilter.certificate import certificate
@@ -93,7 +94,8 @@ def main_subroutine(
     x: Float[Array, "rows dim"], weight: Float[Array, " rows"], node: Node, tails: Tails, key: PRNGKeyArray, degree: int
 ) -> Outcome:
     """Try the multifilters from the cheapest up to `degree`, and certify the node as far as they looked."""
-    dim, keys = x.shape[1], list(jax.random.split(jax.random.fold_in(key, node.depth), degree))
+    dim, spectra = x.shape[1], jax.random.fold_in(key, Draw.SPECTRA)
+    keys = list(jax.random.split(jax.random.fold_in(spectra, node.depth), degree))
     subset = Subset.of(x, jnp.where(node.keep, weight, 0), node.sigma, node.kept, tails)
     spectrum = spectral_check(subset, 1, keys[0])
     inherited = (node.radius + root(squared_norm(subset.mean - node.centre)) + rounding(node.centre)) / node.sigma
