@@ -291,7 +291,7 @@ def stages() -> None:
     fit = Fit.empty(space, jnp.ones(2), 64).relabelled(batch, jnp.arange(rows) % 64)
     calls = {  # the call, its necessary multiplications for each entry of x, and its necessary passes over x
         "spectral check, degree 1": (lambda: multifilter.spectral_check(subset, 1, KEY), dim, 1),
-        "spectral check, degree 2": (lambda: multifilter.spectral_check(subset, 2, KEY), 66 * 2 * dim, 66),
+        "spectral check, degree 2": (lambda: multifilter.spectral_check(subset, 2, KEY), 46 * 2 * dim, 46),
         "BasicMultifilter, 12 directions": (lambda: multifilter.linear_multifilter(subset, jnp.eye(12, dim)), 12, 1),
         "EM step, 64 spheres": (lambda: step(batch, space, fit), 2 * 64, 1),
     }
