@@ -206,6 +206,14 @@ def test_a_valley_is_found_along_a_curved_boundary(seed):
     assert_classes(x, second[:, 0], 0.9)
 
 
+def test_a_required_count_still_sets_junk_aside():
+    rng = np.random.default_rng(0)
+    x = np.c_[10.0 * THIRDS, np.zeros(ROWS)] + rng.standard_normal((ROWS, 2))
+    x[:600] = rng.uniform(-12, 12, (600, 2)) + [10, 0]
+    far = np.linalg.norm(x[:, None] - [[0, 0], [10, 0], [20, 0]], axis=2).min(1) > 5  # the junk is far denser there
+    assert np.all(labels(x, num_components=3)[far] < 0)
+
+
 def test_a_required_count_parts_classes_that_no_valley_does():
     x, truth = load_iris(return_X_y=True)
     fits = (jaxld.learn_mixture(x, ALPHA, num_components=3, key=jax.random.key(seed)) for seed in range(9))

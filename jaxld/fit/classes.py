@@ -38,13 +38,13 @@ def fit_classes(
     plan = Plan(STEPS_WITH_COUNT if count else STEPS, tails, selective=False)
     fit, parent, halving_steps = _label_rows(batch, space, fit, owner, parent, count)
     held = _in_classes(fit) if count else None
-    if count and len(space.basis) and not spherical:
-        # Halves start as spheres, as all cells do: with shapes they would stay slabs.
-        spheres, fit = _restarted(_round_space(batch, space, True), fit, held)
-        fit = run_rounds(batch, spheres, fit, plan._replace(steps=halving_steps), key)[0]
-    if count or spherical:
-        space, fit = _restarted(_round_space(batch, space, False) if spherical else space, fit, held)
-    return space, run_rounds(batch, space, fit, plan, key)[0], parent
+    if spherical:
+        space = _round_space(batch, space, False)
+    if count and len(space.basis):  # halves start as spheres, as all cells do: with shapes they would stay slabs
+        spheres = _round_space(batch, space, True)
+        fit = run_rounds(batch, *_restarted(spheres, fit, held), plan._replace(steps=halving_steps), key)[0]
+    start = _restarted(space, fit, held) if count or spherical else (space, fit)
+    return space, run_rounds(batch, *start, plan, key)[0], parent
 
 
 @stage()
