@@ -75,7 +75,7 @@ def meanwhile(work: Callable[[], State], like: Array) -> Future[State] | None:
 
     None, and nothing is started, in a trace or on a mesh: a mesh needs its programs in one order.
     """
-    if is_traced(like) or not isinstance(like.sharding, jax.sharding.SingleDeviceSharding):
+    if is_traced(like) or len(like.devices()) > 1 or not jax.typeof(like).sharding.mesh.empty:
         return None
 
     x64, device = jax.enable_x64.value, jax.default_device.value  # each thread has its own
