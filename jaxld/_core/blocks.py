@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from jaxld._core.linalg import dot, on_cpu
 
 Carry = TypeVar("Carry")
-TRIANGLE = 128
+TRIANGLE = 128  # terms that `running_sum` takes in one product
 RUN = 2**13  # so many float32 terms, added one after another, err by under a part in 4,000
 
 

@@ -46,7 +46,7 @@ def root(square: Array) -> Array:
 
 
 def log_add(a: Array, b: ArrayLike) -> Array:
-    """`logaddexp`, where one is finite. On a CPU its `log1p` takes three times as long to compile, and to run."""
+    """`logaddexp`, where one is finite. It does without `log1p`, which is slow on a CPU."""
     return jnp.maximum(a, b) + jnp.log(1 + jnp.exp(-jnp.abs(a - b)))
 
 

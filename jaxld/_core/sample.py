@@ -104,9 +104,8 @@ def draw(
     """Indices, unbiased weights and the `step` of a Poisson sample that fits in `size` slots."""
     if size >= len(weight):
         return jnp.arange(len(weight)), weight, jnp.zeros(())
-    step = jnp.where(
-        jnp.sum(weight > 0, dtype=float) > size, weight.sum() / max(size - 8 * math.sqrt(size), size / 4), 0
-    )
+    too_many = jnp.sum(weight > 0, dtype=float) > size
+    step = jnp.where(too_many, weight.sum() / max(size - 8 * math.sqrt(size), size / 4), 0)
     chosen = jax.random.uniform(jax.random.fold_in(key, use), weight.shape) * step < weight
     index = compact(chosen, size)[0]
     return index, jnp.where(jnp.arange(size) < chosen.sum(dtype=float), jnp.maximum(weight[index], step), 0), step

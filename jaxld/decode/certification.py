@@ -64,7 +64,7 @@ def confine(
     sample: Sample,
     settings: Settings,
     key: PRNGKeyArray,
-    guesses: Any,
+    guesses: Array,
     *,
     compiled: bool,
     progress: bool = False,

@@ -79,8 +79,8 @@ def list_decode(
     arguments.require_size_if_traced(size, (sample, trusted))
     trees = functools.partial(confine, sample, settings, key, compiled=size is not None)
     # With sigma given, the tree has no need of the search. Without, one that has no guesses can at least be compiled.
-    early = meanwhile(lambda: trees(given_guesses(sample), progress=progress and sigma is not None), sample.x)
-    proposed, sigmas = None, None
+    proposed, sigmas = None, given_guesses(sample)
+    early = meanwhile(functools.partial(trees, sigmas, progress=progress and sigma is not None), sample.x)
     if polish or sigma is None:
         hints = None if trusted is None else _as_hints(sample, trusted)
         groups = search(rows, sample, alpha, key, listing=True, trusted=hints)
@@ -89,7 +89,7 @@ def list_decode(
 
     confined = early and early.result()
     if confined is None or sigma is None:
-        confined = trees(given_guesses(sample) if sigmas is None else sigmas, progress=progress)
+        confined = trees(sigmas, progress=progress)
     forest, model, tree = confined
     length = min(size or arguments.LARGEST_SIZE, bucket(4 / alpha + 8))
     result = assemble(rows, sample, forest, proposed, model, alpha, length)

@@ -39,11 +39,8 @@ def run_rounds(batch: Batch, space: Space, fit: Fit, plan: Plan, key: PRNGKeyArr
         fit = settle(batch, space, fit, jnp.where(fit.live.sum() > 0, plan.steps, 0), plan.tails, plan.selective)
         fit = fit._replace(tally=_tallied(batch, fit))
         going = plan.selective & (done + 1 < plan.rounds) & (fit.tally.idle < plan.patience)
-        return (
-            jax.lax.cond(going, lambda fit: add_cells(batch, space, fit, plan.tails, key), lambda fit: fit, fit),
-            done + 1,
-            going,
-        )
+        fit = jax.lax.cond(going, lambda fit: add_cells(batch, space, fit, plan.tails, key), lambda fit: fit, fit)
+        return fit, done + 1, going
 
     def goes_on(state: tuple[Fit, Array, Array]) -> Array:
         fit, done, going = state

@@ -21,7 +21,7 @@ MAX_TENSOR = 2**22  # entries
 MAX_DEPTH = 64  # spectral checks of one degree on a path down the tree
 LEADING = 4
 SCOUTING = 12  # Lanczos steps for the top vector; the bounds hold for any, and one that stands out is found soon
-# At these sizes products are as quick as LAPACK, which would wake threads and leave them spinning on the cores.
+# At these sizes products are still cheap, and LAPACK would wake threads and leave them spinning on the cores.
 SQUARED = range(33, 129)
 ROUNDING = 1e-4  # of the top eigenvalue
 
