@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxld._core.result import is_traced
+from jaxld._core.stage import is_traced
 
 SMALLEST_SHARE = 1e-4
 LARGEST_SIZE = 100_000  # no list is longer, even at the smallest share

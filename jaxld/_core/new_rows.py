@@ -8,11 +8,10 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from jaxld._core.result import is_traced
+from jaxld._core.padding import SMALL, crop, is_small
 from jaxld._core.rows import join, split
-from jaxld._core.stage import bucket, stage
+from jaxld._core.stage import MANY_PROGRAMS, bucket, is_traced, stage
 
-SMALL = 2**22  # entries; up to here a trip through the host costs far less than a compilation
 FEWEST = 16  # rows in a padded batch
 
 
@@ -25,7 +24,8 @@ def rows_like(x: Any, means: PyTree, columns: tuple[str, ...], name: str = "x") 
     if columns and hasattr(x, "to_frame") and set(map(str, x.index)) == set(columns):  # one row of a pandas frame
         x = x.to_frame().T
     leaves, labels, given = split(x)
-    leaves = [in_order(_near_at_hand(leaf), names, columns, name) for leaf, names in zip(leaves, labels, strict=True)]
+    leaves = [np.asarray(leaf) if is_small(leaf) else leaf for leaf in leaves]
+    leaves = [in_order(leaf, names, columns, name) for leaf, names in zip(leaves, labels, strict=True)]
     if given != structure:
         if not jax.tree_util.treedef_is_leaf(given):
             raise ValueError(f"{name} has the structure {given}, but the result was fitted to {structure}.")
@@ -39,11 +39,6 @@ def rows_like(x: Any, means: PyTree, columns: tuple[str, ...], name: str = "x") 
             return join(rows)
     found = [leaf.shape for leaf in leaves]
     raise ValueError(f"{name} has shapes {found}, but the result was fitted to columns of shapes {shapes}.")
-
-
-def _near_at_hand(leaf: Any) -> Any:
-    on_one_device = isinstance(leaf, jax.Array) and not is_traced(leaf) and len(leaf.devices()) == 1
-    return np.asarray(leaf) if on_one_device and leaf.size <= SMALL else leaf
 
 
 def in_order(leaf: Any, labels: list[str] | None, columns: tuple[str, ...], name: str) -> Any:
@@ -70,14 +65,10 @@ def padded(x: Any) -> Any:
 def for_each_row(function: Callable[[Any, Array], Array], model: Any, x: Any, axis: int = 0) -> Array:
     """`function(model, x)`, whose result has the rows on `axis`."""
     batch = x if is_traced(model) else padded(x)
-    result = apply(function, model, batch)
-    if len(batch) == len(x):
-        return result
-    kept = (slice(None),) * axis + (slice(len(x)),)
-    return result[kept] if is_traced(result) else jax.device_put(np.asarray(result)[kept])
+    return crop(apply(function, model, batch), len(x), axis)
 
 
-@stage("function")
+@stage("function", keep=MANY_PROGRAMS)
 def apply(function: Callable[..., Any], model: Any, x: Any) -> Any:
     """`function(model, x)`, compiled. `function` is a name for the program, so it must not be made afresh."""
     return function(model, x)

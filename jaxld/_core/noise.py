@@ -3,7 +3,6 @@
 On CPU each draw or split by `jax.random` is a loop of a dozen kernels to compile. A hash fuses into its consumer.
 """
 
-import enum
 import math
 
 import jax
@@ -14,18 +13,6 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 from jaxld._core.blocks import running_sum
 
 _ODD = np.array([0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35], np.uint32)
-
-
-class Draw(enum.IntEnum):
-    """The true random draws. Each folds its own number into the caller's key, where and if it is made."""
-
-    SAMPLE = 0
-    BATCH = 1
-    SPREADS = 2
-    DENSITY = 3
-    SPECTRA = 4
-    LEARNER = 5
-    PROBES = 6  # and on, for each batch of them
 
 
 def noise(key: PRNGKeyArray, shape: tuple[int, ...] = (), stream: ArrayLike = 0) -> Float[Array, "*shape"]:

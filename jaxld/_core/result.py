@@ -1,16 +1,19 @@
 """What every result shares: a status that says what to change."""
 
+import copy
 import dataclasses
 import enum
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int
+
+from jaxld._core.stage import MANY_PROGRAMS, is_traced, stage
 
 
 class Status(enum.IntEnum):
@@ -26,6 +29,9 @@ class Status(enum.IntEnum):
     MISSING_VALUES = 7
     OUT_OF_RANGE = 8
     TOO_FEW_ROWS = 9
+
+    def __str__(self) -> str:
+        return self.name
 
     @property
     def message(self) -> str:
@@ -55,10 +61,6 @@ def first_problem(problems: Mapping[Status, ArrayLike]) -> Int[Array, ""]:
     for status, condition in reversed(list(problems.items())):  # `jnp.select` would be a kernel for each
         code = jnp.where(condition, int(status), code)
     return code.astype(int)
-
-
-def is_traced(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))  # pyright: ignore
 
 
 class Result(eqx.Module):
@@ -94,6 +96,17 @@ class Result(eqx.Module):
         return f"{type(self).__name__}(\n" + "".join(f"  {line}\n" for line in lines if line[:5] != "code=") + ")"
 
 
+Fitted = TypeVar("Fitted", bound=Result)
+
+
+def with_fields(result: Fitted, **fields: Any) -> Fitted:
+    """A copy with other values for some fields. Unlike `dataclasses.replace`, it does not run the constructor."""
+    result = copy.copy(result)
+    for name, value in fields.items():
+        object.__setattr__(result, name, value)
+    return result
+
+
 def column_names() -> Any:
     """The field for the labels of the data frame that was fitted, by which later frames are read."""
     return eqx.field(default=(), static=True, repr=False, converter=lambda names: tuple(map(str, names)))
@@ -126,7 +139,7 @@ def with_length(result: Any, size: int | None) -> Any:
     return _resize(result, size or sum(result.valid.tolist()))
 
 
-@jax.jit(static_argnames="length")
+@stage("length", keep=MANY_PROGRAMS)
 def _resize(result: Any, length: int) -> Any:
     def resize(path: Any, leaf: Array) -> Array:
         if not leaf.ndim or (path[0].name == "shapes" and path[1].name in ("units", "basis")):

@@ -1,28 +1,38 @@
 """Reading input: whatever the caller has becomes one matrix of floats and one vector of weights."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from jaxld._core.result import is_traced
+from jaxld._core.result import Fitted, with_fields
+from jaxld._core.stage import is_traced
 
 
 class Layout(eqx.Module):
-    """How a row's columns fold back into the caller's pytree, and their labels where they came from data frames."""
+    """How a row's columns fold back into the caller's pytree, and their labels where they came from data frames.
+
+    It stays out of compiled stages: each set of names would otherwise get a program of its own.
+    """
 
     structure: Any = eqx.field(static=True)
     shapes: tuple[tuple[int, ...], ...] = eqx.field(static=True)
     columns: tuple[str, ...] = eqx.field(static=True)
 
     def restore(self, flat: Float[Array, "... dim"]) -> PyTree:
-        parts = jnp.split(flat, np.cumsum([math.prod(shape) for shape in self.shapes])[:-1], axis=-1)
+        ends = np.cumsum([math.prod(shape) for shape in self.shapes])[:-1]
+        parts = jnp.split(flat, ends, axis=-1) if len(ends) else [flat]
         leaves = [part.reshape(flat.shape[:-1] + shape) for part, shape in zip(parts, self.shapes, strict=True)]
         return jax.tree.unflatten(self.structure, leaves)
+
+    def label(self, result: Fitted, field: str) -> Fitted:
+        """`result` with its flat `field` in the caller's pytree, and with the columns' labels."""
+        return with_fields(result, **{field: self.restore(getattr(result, field))}, columns=self.columns)
 
     def template(self) -> PyTree:
         """The caller's pytree with no rows."""
@@ -34,10 +44,10 @@ class Rows(eqx.Module):
 
     x: Float[Array, "rows dim"]
     weight: Float[Array, " rows"] | None
-    layout: Layout
+    dim: Float[ArrayLike, ""]  # the number of columns that are not padding
 
 
-def read_rows(x: Any, sample_weight: Any, share: float) -> Rows:
+def read_rows(x: Any, sample_weight: Any, share: float) -> tuple[Rows, Layout]:
     """Check and convert an estimator's data. Groups of weight `share` must survive the conversion."""
     refuse_tuple_of_rows("x", x)
     leaves, layout = _with_layout(x)
@@ -45,13 +55,19 @@ def read_rows(x: Any, sample_weight: Any, share: float) -> Rows:
         raise ValueError(f"x needs at least one row and one column; got shape {leaves[0].shape}.")
     for leaf in leaves:
         _require_resolution(leaf, share)
-    return Rows(_on_device(join(leaves)), _read_weight(sample_weight, len(leaves[0])), layout)
+    matrix = _on_device(join(leaves))
+    return Rows(matrix, _read_weight(sample_weight, len(matrix)), float(matrix.shape[1])), layout
 
 
 def flatten(x: Any) -> tuple[Float[Array, "rows dim"], Layout]:
     """`x`, in any form that the estimators take, as a matrix; and the way back."""
     leaves, layout = _with_layout(x)
     return _on_device(join(leaves)), layout
+
+
+def unlabelled(result: Fitted) -> Fitted:
+    """`result` as a stage takes it: with `means` as a matrix, and no column labels."""
+    return with_fields(result, means=flatten(result.means)[0], columns=())  # pyright: ignore[reportAttributeAccessIssue]
 
 
 def refuse_tuple_of_rows(name: str, x: Any) -> None:
@@ -151,6 +167,21 @@ def _read_weight(sample_weight: Any, rows: int) -> Float[Array, " rows"] | None:
     weight = _floats(weight)
     scale = jax.lax.rsqrt(jax.lax.stop_gradient(jnp.abs(weight).max()))
     return jax.lax.optimization_barrier(weight * scale) * scale
+
+
+def require_float32_resolves(means: PyTree, deviations: Callable[[], Any]) -> None:
+    """Refuse to use float64 `means` in float32, if that would move a row by over 3% of the `deviations` about them."""
+    leaves = jax.tree.leaves(means)
+    if jnp.result_type(float) != np.float32 or is_traced(leaves) or all(leaf.dtype != np.float64 for leaf in leaves):
+        return
+    spreads, limits = np.asarray(deviations()), np.finfo(np.float32)
+    sizes = np.abs(np.hstack([np.asarray(leaf).reshape(len(leaf), math.prod(leaf.shape[1:])) for leaf in leaves]))
+    errors = np.maximum(sizes * limits.eps / 4, limits.tiny)
+    if np.any((spreads > 0) & (spreads < 30 * errors)) or np.any(np.maximum(sizes, spreads) > limits.max):
+        raise ValueError(
+            "This result holds detail that float32 cannot resolve. "
+            'Call jax.config.update("jax_enable_x64", True) before you open or use it.'
+        )
 
 
 def _require_resolution(leaf: Any, share: float) -> None:

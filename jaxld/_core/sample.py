@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxld._core.blocks import compact
+from jaxld._core.keys import Draw
 from jaxld._core.linalg import HUGE, divide, dot, factorise
-from jaxld._core.noise import Draw
 from jaxld._core.result import Status
 from jaxld._core.rows import Rows
 from jaxld._core.shapes import Shapes
@@ -20,6 +20,7 @@ from jaxld._core.stats import quantile
 
 LARGE = 1e9  # units; a Gaussian with some of its rows below this has none above HUGE
 MANY_COLUMNS = 256
+FEWEST_INLIERS = 2.5  # without sigma: two rows give one distance, which may be any share of their spread
 NEARLY_ALL = 0.98  # of a group's weight
 
 
@@ -42,6 +43,11 @@ class Frame(eqx.Module):
             Status.MISSING_VALUES: self.incomplete,
             Status.OUT_OF_RANGE: self.overflowed,
         }
+
+    @property
+    def searchable(self) -> Bool[Array, ""]:
+        """Whether the real rows can be among the usable ones. If not, no radius holds."""
+        return self.sound & ~self.incomplete & ~self.overflowed
 
     def clean(self, x: Array, weight: Array | None) -> tuple[Float[Array, "rows dim"], Float[Array, " rows"]]:
         """Rows in working units and their shares of the total weight. Unusable rows are zero in both."""

@@ -7,6 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxld._core.linalg import HUGE, dot, root, squared_norm
@@ -102,6 +103,12 @@ class Shapes(eqx.Module):
         across = jnp.where(self.rank < len(self.units), y - dot(along, self.basis), 0) / jnp.sqrt(self.residuals)
         return across + dot(dot(along, (self.axes / squared_norm(self.axes)[:, None]).T), self.basis)
 
+    def deviations(self) -> Float[np.ndarray, "k dim"]:
+        """Each column's standard deviation. This runs in NumPy, which keeps the precision of a saved result."""
+        units, basis, axes, residuals = map(np.asarray, (self.units, self.basis, self.axes, self.residuals))
+        across = np.maximum(1 - np.sum(basis**2, axis=0), 0)
+        return units * np.sqrt(np.sum((axes @ basis) ** 2, axis=1) + np.outer(residuals, across))
+
     def widest(self) -> Float[Array, ""]:
         """An upper bound on a single shape's standard deviation in any direction."""
         across = jnp.where(self.rank < len(self.units), self.residuals, 0)
@@ -116,6 +123,11 @@ class Shapes(eqx.Module):
         seen = dot(self.basis, scaled.T)
         axes, across = dot(self.axes, seen), dot(scaled, scaled.T) - dot(seen.T, seen)
         return dot(axes.mT, axes) + self.residuals[:, None, None] * across
+
+
+def column_deviations(sigmas: ArrayLike, shapes: Shapes | None) -> Float[np.ndarray, "k #dim"]:
+    """Each Gaussian's standard deviation in each column."""
+    return np.reshape(np.asarray(sigmas, float), (-1, 1)) * (1 if shapes is None else shapes.deviations())
 
 
 def gate(dim: ArrayLike, deviations: float = 5) -> Array:

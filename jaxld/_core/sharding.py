@@ -10,8 +10,7 @@ import jax
 from jax.sharding import AbstractMesh, AxisType
 from jaxtyping import Array
 
-from jaxld._core.result import is_traced
-from jaxld._core.stage import with_standard_promotion
+from jaxld._core.stage import is_traced, with_standard_promotion
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

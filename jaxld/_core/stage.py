@@ -2,18 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
 import equinox as eqx
 import jax
-from jaxtyping import Array, ArrayLike
+from jaxtyping import ArrayLike
 
-from jaxld._core.result import is_traced
-
-# On CPU each program holds hundreds of memory maps, and Linux kills a process at 65,530 of them. JAX's own cache
-# never lets go, so about twenty fits of differently shaped data would crash.
-PROGRAMS = 96
+# On a CPU a large stage's program holds about a thousand memory maps, and Linux ends a process at 65,530 of them.
+# JAX's own cache never lets go, so a service would crash after a few dozen differently shaped tables.
+PROGRAMS = 6  # for each stage
+MANY_PROGRAMS = 64  # for a stage whose programs are small
 State = TypeVar("State")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -29,31 +27,34 @@ def with_standard_promotion(function: Function) -> Function:
     return cast(Function, call)
 
 
-def stage(*static: str, donate: tuple[str, ...] = ()) -> Callable[[Function], Function]:
-    """Jit a function. The arguments named `static` are compile-time constants, and those in `donate` are used up."""
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))  # pyright: ignore
+
+
+def stage(*static: str, donate: tuple[str, ...] = (), keep: int = PROGRAMS) -> Callable[[Function], Function]:
+    """Jit a function, and `keep` its most recent programs.
+
+    The arguments named `static` are compile-time constants, and those in `donate` are used up.
+    """
 
     def decorate(function: Function) -> Function:
+        @functools.lru_cache(keep)
+        def program(constants: tuple[tuple[str, Any], ...], *_signature: Any) -> Any:
+            # JAX holds its programs only as long as the function that they were compiled from.
+            fresh = functools.wraps(function)(lambda **named: function(**named, **dict(constants)))
+            return jax.jit(fresh, donate_argnames=donate)
+
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             named = dict(zip(function.__code__.co_varnames, args, strict=False)) | kwargs
             constants = tuple((name, named.pop(name)) for name in static)
             leaves, structure = jax.tree.flatten(named)
             shapes = tuple(leaf.shape if eqx.is_array(leaf) else () for leaf in leaves)
-            return _program(function, constants, donate, structure, shapes)(**named)
+            return program(constants, structure, shapes)(**named)
 
         return cast(Function, with_standard_promotion(call))
 
     return decorate
-
-
-@functools.lru_cache(PROGRAMS)
-def _program(
-    function: Callable[..., Any], constants: tuple[tuple[str, Any], ...], donate: tuple[str, ...], *_signature: Any
-) -> Any:
-    # JAX holds its programs only as long as the function that they were compiled from.
-    return jax.jit(
-        functools.wraps(function)(lambda **named: function(**named, **dict(constants))), donate_argnames=donate
-    )
 
 
 def either(condition: ArrayLike, if_so: Callable[[], State], if_not: Callable[[], State]) -> State:
@@ -68,23 +69,6 @@ def repeat(going: Callable[[State], ArrayLike], body: Callable[[State], State], 
     while going(state):
         state = body(state)
     return state
-
-
-def meanwhile(work: Callable[[], State], like: Array) -> Future[State] | None:
-    """Start `work` on a thread of its own, since JAX compiles and runs each thread's programs in turn.
-
-    None, and nothing is started, in a trace or on a mesh: a mesh needs its programs in one order.
-    """
-    if is_traced(like) or len(like.devices()) > 1 or not jax.typeof(like).sharding.mesh.empty:
-        return None
-
-    x64, device = jax.enable_x64.value, jax.default_device.value  # each thread has its own
-
-    def as_the_caller_would() -> State:
-        with jax.enable_x64(x64), jax.default_device(device):
-            return work()
-
-    return ThreadPoolExecutor(1).submit(as_the_caller_would)
 
 
 def on_host(tree: Any) -> Any:

@@ -1,5 +1,6 @@
 """Join the search's estimates and the leaves into one certified list, in the caller's units."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxld._core.linalg import divide, dot, root, rounding
 from jaxld._core.result import Status, first_problem
 from jaxld._core.rows import Rows
-from jaxld._core.sample import Sample
+from jaxld._core.sample import FEWEST_INLIERS, Sample
 from jaxld._core.shapes import Shapes, gate
 from jaxld._core.sharding import replicate
 from jaxld._core.stage import stage
@@ -18,8 +19,6 @@ from jaxld.decode.radii import radii_from
 from jaxld.decode.reduction import Entries, leaves_to_keep, without_duplicates
 from jaxld.decode.walk import Forest
 from jaxld.multifilter import Tails
-
-FEWEST_INLIERS = 2.5  # without sigma: two rows give one distance, which may be any share of their spread
 
 
 @stage("length")
@@ -50,7 +49,7 @@ def assemble(
     listed = located(polished), polished.sigmas, polished.valid
     leaves = leaves.only(leaves_to_keep(*listed, forest.leaves, leaves.valid, loose, limit))
     everything = jax.tree.map(lambda *parts: jnp.concatenate(parts), polished, leaves)
-    entries = everything.heaviest(length)
+    entries = _covering_every_guess(everything.heaviest(length), forest)
     blur = rounding(located(entries))
 
     radii = radii_from(forest, located(entries), entries.sigmas, entries.valid, frame)
@@ -64,7 +63,7 @@ def assemble(
     }
     radii = jnp.where(too_few, jnp.inf, radii)
     result = Candidates(
-        means=rows.layout.restore(entries.means * frame.unit),
+        means=entries.means * frame.unit,
         radii=jnp.where(entries.valid, radii, radii[0]) * frame.unit,
         sigmas=entries.sigmas * frame.unit,
         support=jnp.where(entries.valid, entries.support, 0),
@@ -73,10 +72,17 @@ def assemble(
         thresholds=jnp.maximum(entries.thresholds, 2 * blur) * frame.unit,
         shapes=shapes and frame.lift_shapes(shapes.with_spheres(1).take(entries.shape)),
         heavy_tails=jnp.asarray(tails.heavy),
-        columns=rows.layout.columns,
         code=first_problem(problems),
     )
     return replicate(result, rows.x)
+
+
+def _covering_every_guess(entries: Entries, forest: Forest) -> Entries:
+    """A list that was cut short may lack the widest guesses of sigma. Its widest entries then take those on."""
+    guess = jnp.max(forest.leaves.sigma, where=forest.real, initial=0)
+    guess = jnp.maximum(guess, jnp.nan_to_num(forest.skipped_from, posinf=0))
+    widest = entries.sigmas >= jnp.max(entries.sigmas, where=entries.valid, initial=0)
+    return dataclasses.replace(entries, sigmas=jnp.where(widest, jnp.maximum(entries.sigmas, guess), entries.sigmas))
 
 
 def _leaf_entries(rows: Rows, sample: Sample, forest: Forest, unexplained: Float[Array, " rows"]) -> Entries:

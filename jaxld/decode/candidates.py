@@ -10,10 +10,10 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from jaxld._core.arguments import check_failure_probability
 from jaxld._core.new_rows import apply, for_each_row, padded, rows_like
-from jaxld._core.result import Result, column_names, is_traced
-from jaxld._core.rows import flatten
-from jaxld._core.shapes import Shapes, score_rows
-from jaxld._core.stage import stage
+from jaxld._core.result import Result, column_names, with_fields
+from jaxld._core.rows import require_float32_resolves, unlabelled
+from jaxld._core.shapes import Shapes, column_deviations, score_rows
+from jaxld._core.stage import is_traced, stage
 from jaxld.decode import selection
 from jaxld.decode.tree import Tree
 
@@ -100,8 +100,9 @@ class Candidates(Result):
 
     @property
     def _arrays(self) -> "Candidates":
-        """Without the tree, whose size would be one more thing to compile for."""
-        return self if self.tree is None else eqx.tree_at(lambda result: result.tree, self, None)
+        """Without the tree or any names, which would be more things to compile for."""
+        require_float32_resolves(self.means, lambda: column_deviations(self.spreads, self.shapes))
+        return with_fields(unlabelled(self), tree=None)
 
     def _read_trusted(self, trusted_rows: Any) -> Float[Array, "rows dim"]:
         if not len(self.valid):
@@ -119,11 +120,11 @@ def read_trusted(name: str, rows: Any, means: PyTree, columns: tuple[str, ...]) 
 
 
 def _scores(result: Candidates, x: Array) -> Array:
-    return score_rows(flatten(result.means)[0], result.spreads, result.thresholds, None, x)[0]
+    return score_rows(result.means, result.spreads, result.thresholds, None, x)[0]
 
 
 def _inliers(result: Candidates, x: Array) -> Array:
-    scores, within = score_rows(flatten(result.means)[0], result.spreads, result.thresholds, result.shapes, x)
+    scores, within = score_rows(result.means, result.spreads, result.thresholds, result.shapes, x)
     prior = jnp.log(jnp.maximum(result.support, 1e-3 * result.support.max(initial=1e-9)))
     scores = jnp.where(within & result.valid[:, None], scores + prior[:, None], -jnp.inf)
     best = (scores == scores.max(0, initial=-jnp.inf)) & (scores > -jnp.inf)
@@ -133,7 +134,7 @@ def _inliers(result: Candidates, x: Array) -> Array:
 def _select(result: Candidates, x: Array) -> Array:
     result, x = jax.lax.stop_gradient((result, x))
     unit = result.spreads.max()  # in the data's own units, squares could overflow
-    means, used = flatten(result.means)[0], selection.without_strays(x / unit, result.sigmas.min() / unit)
+    means, used = result.means, selection.without_strays(x / unit, result.sigmas.min() / unit)
     scores = score_rows(means, result.spreads, result.thresholds, result.shapes, x)[0]
     return selection.choose(means / unit, result.valid, x / unit, used, scores)
 
@@ -153,7 +154,7 @@ def with_trusted_radius(result: Candidates, chance: ArrayLike, x: Float[Array, "
 def _error_bound(result: Candidates, chance: ArrayLike, x: Array, chosen: Array, *, fresh: bool) -> Array:
     result, x = jax.lax.stop_gradient((result, x))
     unit = result.spreads.max()
-    balls = flatten(result.means)[0] / unit, result.radii / unit, result.sigmas / unit
+    balls = result.means / unit, result.radii / unit, result.sigmas / unit
     # In a result that is not ok, an infinite radius may be one that was never worked out.
     possible = result.valid & (jnp.isfinite(result.radii) | ~result.ok)
     trusted = selection.Trusted.of(x / unit, jnp.isfinite(x).all(1))

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxld._core import arguments
+from jaxld._core.keys import own_key
 from jaxld._core.linalg import factorise, squared_norm
 from jaxld._core.new_rows import rows_like
-from jaxld._core.result import Result, Status, first_problem, is_traced, warn_unless_ok
+from jaxld._core.result import Result, Status, first_problem, warn_unless_ok
 from jaxld._core.rows import Rows, read_rows
 from jaxld._core.sample import Sample, sample_size, span_of, take_sample
 from jaxld._core.sharding import on_any_mesh, replicate
-from jaxld._core.stage import stage
+from jaxld._core.stage import is_traced, stage
 from jaxld.decode.forest import grow_forest, plant, tails_of
 from jaxld.decode.radii import radii_from
 from jaxld.decode.recount import recount
@@ -107,15 +108,16 @@ def certify(
     alpha, bound = arguments.check_share("alpha", alpha), arguments.check_sigma(sigma)
     if bound is None:
         raise ValueError("certify needs sigma, a bound on a group's spread. list_decode can do without.")
-    rows = read_rows(x, sample_weight, alpha)
-    centres = rows_like(means, rows.layout.template(), rows.layout.columns, "means")
+    key = own_key(key)
+    rows, layout = read_rows(x, sample_weight, alpha)
+    centres = rows_like(means, layout.template(), layout.columns, "means")
     if not len(centres) or not (is_traced(centres) or jnp.isfinite(centres).all()):
         raise ValueError("means needs at least one centre, and no NaN or infinity.")
     settings = Settings.of(rows, alpha, degree, tails, failure_probability)
     sample = take_sample(rows, alpha, bound, settings.sample_size, key, padded=True)
     forest = confine(sample, settings, key, sample.guesses, compiled=is_traced((sample, key)))[0]
     result = _certificate(sample, forest, centres)
-    warn_unless_ok(result, rows.x, rows.layout.columns)
+    warn_unless_ok(result, rows.x, layout.columns)
     return result
 
 

@@ -1,7 +1,5 @@
 """`list_decode`: the stages, in order."""
 
-import dataclasses
-import functools
 from typing import Any, Literal
 
 import jax
@@ -9,15 +7,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxld._core import arguments
-from jaxld._core.result import warn_unless_ok, with_length
+from jaxld._core.keys import own_key
+from jaxld._core.result import warn_unless_ok, with_fields, with_length
 from jaxld._core.rows import read_rows
 from jaxld._core.sample import Sample, take_sample
 from jaxld._core.sharding import on_any_mesh
-from jaxld._core.stage import bucket, meanwhile, stage
+from jaxld._core.stage import bucket, stage
 from jaxld.decode.assemble import assemble
 from jaxld.decode.candidates import Candidates, read_trusted, with_trusted_radius
 from jaxld.decode.certification import Settings, confine
-from jaxld.decode.proposals import given_guesses, propose
+from jaxld.decode.proposals import propose
 from jaxld.decode.selection import without_strays
 from jaxld.fit import search
 
@@ -45,8 +44,8 @@ def list_decode(
     If that share are independent draws from one Gaussian with covariance at most `sigma**2 I`, then whatever the
     other rows are, the true mean is within `radii[i]` of its nearest candidate `i`, except with probability
     `failure_probability`. Without `sigma`, junk can offer any scale, so it is within the radius of some candidate,
-    which need not be the nearest. Junk may be added but may not replace chosen real rows, and weights may not depend
-    on the real rows' values. docs/algorithm.md has the proof.
+    which need not be the nearest. Junk may be added but may not replace chosen real rows, weights may not depend
+    on the real rows' values, and no row may depend on `key`. docs/algorithm.md has the proof.
 
     Args:
         x: rows, as an array of shape (rows, dim) or (rows,), or a pytree of arrays with a common leading axis.
@@ -67,36 +66,31 @@ def list_decode(
     """
     alpha, sigma = arguments.check_share("alpha", alpha), arguments.check_sigma(sigma)
     size = arguments.check_size(size)
-    rows = read_rows(x, sample_weight, alpha)
+    key = own_key(key)
+    rows, layout = read_rows(x, sample_weight, alpha)
     settings = Settings.of(rows, alpha, degree, tails, failure_probability)
     if trusted is not None:
         if not polish:
             raise ValueError("trusted rows steer the search, which polish=False leaves out. Use select on the result.")
-        trusted = read_trusted("trusted", trusted, rows.layout.template(), rows.layout.columns)
+        trusted = read_trusted("trusted", trusted, layout.template(), layout.columns)
         settings = settings._replace(failure_probability=settings.failure_probability / 2)  # half for their radius
 
     sample = take_sample(rows, alpha, sigma, settings.sample_size, key, padded=True)
-    arguments.require_size_if_traced(size, (sample, trusted))
-    trees = functools.partial(confine, sample, settings, key, compiled=size is not None)
-    # With sigma given, the tree has no need of the search. Without, one that has no guesses can at least be compiled.
-    proposed, sigmas = None, given_guesses(sample)
-    early = meanwhile(functools.partial(trees, sigmas, progress=progress and sigma is not None), sample.x)
+    arguments.require_size_if_traced(size, (sample, trusted, key))
+    proposed, sigmas = None, sample.guesses
     if polish or sigma is None:
         hints = None if trusted is None else _as_hints(sample, trusted)
         groups = search(rows, sample, alpha, key, listing=True, trusted=hints)
         entries, sigmas, unexplained = propose(sample, groups, alpha, trusted is not None, key)
         proposed = (entries, unexplained, groups.classes.shapes) if polish else None
 
-    confined = early and early.result()
-    if confined is None or sigma is None:
-        confined = trees(sigmas, progress=progress)
-    forest, model, tree = confined
+    forest, model, tree = confine(sample, settings, key, sigmas, compiled=size is not None, progress=progress)
     length = min(size or arguments.LARGEST_SIZE, bucket(4 / alpha + 8))
     result = assemble(rows, sample, forest, proposed, model, alpha, length)
     if trusted is not None:
         result = with_trusted_radius(result, settings.failure_probability, trusted)
-    result = dataclasses.replace(with_length(result, size), tree=tree)
-    warn_unless_ok(result, rows.x, rows.layout.columns)
+    result = layout.label(with_fields(with_length(result, size), tree=tree), "means")
+    warn_unless_ok(result, rows.x, layout.columns)
     return result
 
 

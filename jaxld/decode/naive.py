@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from jaxld._core.keys import Draw
 from jaxld._core.linalg import on_cpu, squared_norm
-from jaxld._core.noise import Draw
 from jaxld._core.sample import draw
 from jaxld._core.stage import stage
 from jaxld.multifilter import Node, Tails

@@ -5,15 +5,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxld._core.blocks import map_rows
+from jaxld._core.keys import Draw
 from jaxld._core.linalg import peak, root
-from jaxld._core.noise import Draw
 from jaxld._core.sample import Sample, draw
 from jaxld._core.shapes import gate
 from jaxld._core.stage import stage
 from jaxld._core.stats import widest_spread
 from jaxld.decode.audit import failing_scales
 from jaxld.decode.reduction import Entries
-from jaxld.decode.scales import GUESSES, guess_sigmas, neighbourhoods
+from jaxld.decode.scales import guess_sigmas, neighbourhoods
 from jaxld.fit import HEAVY, Groups
 
 TIGHT = 1.3  # times sigma; a measured class spreads a little more than its nominal bound
@@ -73,12 +73,6 @@ def propose(
     )
     explained = jnp.append(valid[:slots] | valid[slots:][parent], False)[label]
     return entries, guesses, jnp.zeros(len(sample.x)).at[index].max(jnp.where(explained, 0, weight))
-
-
-@stage()
-def given_guesses(sample: Sample) -> Float[Array, " guesses"]:
-    """As many as `propose` gives, and all unused unless the sample has a sigma."""
-    return jnp.full(GUESSES, jnp.inf, float) if sample.sigma is None else sample.guesses
 
 
 def _labelled_rows(sample: Sample, groups: Groups, key: PRNGKeyArray) -> tuple[Array, Array, Array]:

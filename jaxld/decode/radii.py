@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxld._core.linalg import dot, root, rounding, squared_norm
+from jaxld._core.linalg import dot, rounding, squared_norm
 from jaxld._core.sample import Frame
 from jaxld.decode.walk import Forest
 from jaxld.multifilter import Leaf
@@ -18,7 +18,7 @@ def radii_from(
     """The radii in working units. `means` may have more coordinates than the leaves, which are zero in those."""
     radii = largest_bounds(means, sigmas, valid, forest)
     # A candidate that no leaf reaches is ruled out, and claims nothing. Nor does any if real rows may have gone unseen.
-    return jnp.where((radii > 0) & frame.sound & ~frame.overflowed, radii + rounding(means), jnp.inf)
+    return jnp.where((radii > 0) & frame.searchable, radii + rounding(means), jnp.inf)
 
 
 def largest_bounds(
@@ -36,10 +36,9 @@ def largest_bounds(
         offsets, axes = means - jnp.pad(leaf.mean, extra)[None], jnp.pad(leaf.axes, ((0, 0), extra))
         in_cylinder = jax.vmap(_bound, (None, None, None, 0, 0, 0))
         wide = valid & (sigmas >= leaf.sigma)
-        wide = jnp.where(wide.any(), wide, valid)  # a list that was cut short may have none
         bounds = in_cylinder(offsets, wide, leaf.radius, axes, leaf.spans, leaf.widths).min(0)
-        in_ball = leaf.radius + root(jnp.min(squared_norm(offsets), where=wide, initial=jnp.inf))
-        bounds = jnp.where(jnp.isfinite(leaf.radius), jnp.minimum(bounds, in_ball), jnp.inf)
+        in_ball = leaf.radius + jnp.sqrt(jnp.min(squared_norm(offsets), where=wide, initial=jnp.inf))
+        bounds = jnp.where(jnp.isfinite(leaf.radius), jnp.fmin(bounds, in_ball), jnp.inf)
         return jnp.where(wide, jnp.maximum(radii, bounds), radii)
 
     return jax.lax.fori_loop(0, forest.count, add, jnp.where(sigmas >= forest.skipped_from, jnp.inf, 0))
@@ -52,19 +51,19 @@ def _bound(
     low, high = jnp.clip(span, -radius, radius)
     edges = jnp.linspace(low, high, SLICES + 1)
     middle, half = (edges[1:] + edges[:-1]) / 2, (edges[1] - edges[0]) / 2
-    disc = jnp.minimum(width, root(radius**2 - jnp.maximum(jnp.abs(middle) - half, 0) ** 2))
+    disc = jnp.minimum(width, jnp.sqrt(jnp.maximum(radius**2 - jnp.maximum(jnp.abs(middle) - half, 0) ** 2, 0)))
     along = dot(offsets, axis)
     across = offsets - along[:, None] * axis
 
     # The best candidate for a slice is this far from its farthest point, and the nearest can only be nearer.
-    farthest = (jnp.abs(along - middle[:, None]) + half) ** 2 + (root(squared_norm(across)) + disc[:, None]) ** 2
+    farthest = (jnp.abs(along - middle[:, None]) + half) ** 2 + (jnp.sqrt(squared_norm(across)) + disc[:, None]) ** 2
     farthest = jnp.where(valid, farthest, jnp.inf)
     best = farthest.argmin(1)
 
     # Candidate c beats the best, b, at a point y if 2 y . (c - b) >= |c|^2 - |b|^2.
     lead = along - along[best, None]
-    sideways = root(squared_norm(across - across[best, None]))
+    sideways = jnp.sqrt(squared_norm(across - across[best, None]))
     pull = lead * middle[:, None] + jnp.abs(lead) * half + sideways * disc[:, None]
     lengths = squared_norm(offsets)
-    reached = 2 * pull >= (1 - 1e-5) * lengths - lengths[best, None]  # a tie that rounding could decide goes to both
-    return jnp.where(reached, jnp.sqrt(farthest.min(1))[:, None], 0).max(0)
+    beaten = 2 * pull < (1 - 1e-5) * lengths - lengths[best, None]  # a tie that rounding could decide goes to both
+    return jnp.where(beaten, 0, jnp.sqrt(farthest.min(1))[:, None]).max(0)

@@ -52,7 +52,7 @@ def _shrunk(sample: Sample, forest: Forest, tails: Tails, promising: Bool[Array,
         return widths.at[order[turn]].set(_recounted(sample, leaf, leaves.mean, nearest[0], nearest[1], tails))
 
     widths = jax.lax.fori_loop(0, promising.sum(), shrink, jnp.full((capacity, 2), jnp.inf))
-    radius, widths = jnp.minimum(leaves.radius, widths[:, 0]), jnp.minimum(leaves.widths, widths[:, ::-1])
+    radius, widths = jnp.fmin(leaves.radius, widths[:, 0]), jnp.fmin(leaves.widths, widths[:, ::-1])
     return replicate(dataclasses.replace(forest, leaves=dataclasses.replace(leaves, radius=radius, widths=widths)), x)
 
 
@@ -90,6 +90,6 @@ def _recounted(
         allowed = radius + leaf.sigma * tails.scattered_shift(jnp.asarray(SHARES), directions, len(SHARES) * len(means))
         lost = jnp.min(SHARES, where=least > allowed, initial=1)
         lost = jnp.minimum(lost, pooled.sum()) + jnp.sum(suspects, where=aimless)
-        return jnp.minimum(widths, _widths(leaf, tails.core - lost, tails))
+        return jnp.fmin(widths, _widths(leaf, tails.core - lost, tails))
 
     return jax.lax.fori_loop(0, ROUNDS, again, jnp.full(2, jnp.inf))

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
+from jaxld._core.keys import Draw
 from jaxld._core.linalg import divide, dot, on_cpu, squared_norm
-from jaxld._core.noise import Draw, noise
+from jaxld._core.noise import noise
 from jaxld._core.sample import Sample, draw
 from jaxld._core.sharding import replicate
 from jaxld._core.stage import bucket, stage

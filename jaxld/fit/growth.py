@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from jaxld._core.result import is_traced
-from jaxld._core.stage import either, repeat, stage
+from jaxld._core.stage import either, is_traced, repeat, stage
 from jaxld.fit.batch import Batch
 from jaxld.fit.births import MOST_BORN, directions
 from jaxld.fit.rounds import Plan, run_rounds

@@ -9,10 +9,9 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxld._core.blocks import sum_by_label
-from jaxld._core.result import is_traced
 from jaxld._core.rows import Rows
 from jaxld._core.sample import Sample
-from jaxld._core.stage import bucket, either, on_host, stage
+from jaxld._core.stage import bucket, either, is_traced, on_host, stage
 from jaxld.fit.averages import Averages, average
 from jaxld.fit.batch import Batch, batch_size, dequantise, take_batch
 from jaxld.fit.cells import HEAVY

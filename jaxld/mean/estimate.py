@@ -7,19 +7,19 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from jaxld._core.arguments import check_eps, check_sigma
 from jaxld._core.blocks import sum_rows
+from jaxld._core.keys import own_key
 from jaxld._core.linalg import HUGE, divide, dot, root, rounding, squared_norm
 from jaxld._core.new_rows import for_each_row, rows_like
 from jaxld._core.result import Result, Status, column_names, first_problem, warn_unless_ok
-from jaxld._core.rows import Rows, read_rows
-from jaxld._core.sample import Sample, take_sample
-from jaxld._core.shapes import Shapes
+from jaxld._core.rows import Rows, flatten, read_rows, require_float32_resolves
+from jaxld._core.sample import FEWEST_INLIERS, Sample, take_sample
+from jaxld._core.shapes import Shapes, column_deviations
 from jaxld._core.sharding import on_any_mesh
-from jaxld._core.stage import stage
+from jaxld._core.stage import is_traced, stage
 from jaxld._core.stats import (
     average,
     effective_count,
@@ -71,8 +71,10 @@ class RobustMean(Result):
 
     def distances(self, x: Any) -> Float[Array, " rows"]:
         """Each row's Mahalanobis distance from `mean`, in the shape that the fit used. Infinite for an unusable row."""
-        like = jax.tree.map(lambda leaf: np.empty((0, *leaf.shape)), self.mean)
-        return for_each_row(_distances, (self.mean, self.sigma, self.shapes), rows_like(x, like, self.columns))
+        means = jax.tree.map(lambda leaf: (leaf if is_traced(leaf) else np.asarray(leaf))[None], self.mean)
+        require_float32_resolves(means, lambda: column_deviations(1 if self.shapes else self.sigma, self.shapes))
+        model = flatten(means)[0], self.sigma, self.shapes
+        return for_each_row(_distances, model, rows_like(x, means, self.columns))
 
     def covariance(self) -> Float[Array, "dim dim"]:
         """That shape as a matrix, over a row's leaves side by side. If `sigma` was given, it is a sphere."""
@@ -80,9 +82,9 @@ class RobustMean(Result):
         return self.sigma**2 * jnp.eye(dim) if self.shapes is None else self.shapes.matrices()[0]
 
 
-def _distances(model: tuple[PyTree, Array, Shapes | None], x: Float[Array, "rows dim"]) -> Float[Array, " rows"]:
+def _distances(model: tuple[Array, Array, Shapes | None], x: Float[Array, "rows dim"]) -> Float[Array, " rows"]:
     (mean, sigma, shapes), finite = model, jnp.isfinite(x).all(1)
-    y = jnp.where(finite[:, None], x - ravel_pytree(mean)[0][None], 0)
+    y = jnp.where(finite[:, None], x - mean, 0)
     y = y / sigma if shapes is None else shapes.take(0).whiten(y)
     return jnp.where(finite, root(squared_norm(jnp.clip(y, -HUGE, HUGE))), jnp.inf)
 
@@ -102,9 +104,9 @@ def robust_mean(
         sample_weight: relative weights of the rows; zero means absent.
     """
     eps, sigma = check_eps(eps), check_sigma(sigma)
-    rows = read_rows(x, sample_weight, 1 - eps)
-    result = _estimate(rows, eps, sigma, key)
-    warn_unless_ok(result, rows.x, rows.layout.columns)
+    rows, layout = read_rows(x, sample_weight, 1 - eps)
+    result = layout.label(_estimate(rows, eps, sigma, own_key(key)), "mean")
+    warn_unless_ok(result, rows.x, layout.columns)
     return result
 
 
@@ -136,15 +138,16 @@ def _estimate(rows: Rows, eps: ArrayLike, sigma: ArrayLike | None, key: PRNGKeyA
     if sigma is None:  # its derivative is that of the rows' overall spread, which it is a multiple of
         overall = root(jnp.sum(shares * squared_norm(x - mean)))
         spread *= jnp.where(overall > 0, divide(overall, jax.lax.stop_gradient(overall)), 1)
-    problems = frame.problems | {Status.TOO_MUCH_JUNK: ~fits | filtered.cutting}
+    too_few = sigma is None and (1 - eps) * effective_count(sample.weight) < FEWEST_INLIERS
+    problems = frame.problems | {Status.TOO_FEW_ROWS: too_few, Status.TOO_MUCH_JUNK: ~fits | filtered.cutting}
+    radius = jnp.where(frame.searchable & ~jnp.asarray(too_few), radius, jnp.inf)
     return RobustMean(
-        mean=rows.layout.restore(mean * frame.unit),
+        mean=mean * frame.unit,
         sigma=spread * frame.unit if sigma is None else jax.lax.stop_gradient(jnp.asarray(sigma, float)),
         radius=radius * frame.unit,
         row_weights=shares,
         code=first_problem(problems),
         shapes=shapes,
-        columns=rows.layout.columns,
     )
 
 

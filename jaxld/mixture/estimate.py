@@ -9,9 +9,10 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 from tqdm import tqdm
 
 from jaxld._core import arguments
+from jaxld._core.keys import own_key
 from jaxld._core.linalg import root, rounding
 from jaxld._core.result import Status, first_problem, heaviest_first, warn_unless_ok, with_length
-from jaxld._core.rows import Layout, read_rows
+from jaxld._core.rows import read_rows
 from jaxld._core.sample import Sample, sample_size, span_of, take_sample
 from jaxld._core.shapes import gate
 from jaxld._core.sharding import on_any_mesh, replicate
@@ -62,7 +63,8 @@ def learn_mixture(
     count = arguments.optional_count("num_components", num_components)
     if covariance not in ("auto", "spherical"):
         raise ValueError(f'covariance must be "auto" or "spherical", not {covariance!r}.')
-    rows, spherical = read_rows(x, sample_weight, share), covariance == "spherical"
+    key = own_key(key)
+    (rows, layout), spherical = read_rows(x, sample_weight, share), covariance == "spherical"
     if count is not None and count > len(rows.x):
         raise ValueError(f"num_components={count} is more than the {len(rows.x)} rows.")
     kept_rows = batch_size(len(rows.x), share) if polish else sample_size(rows, share)
@@ -81,15 +83,14 @@ def learn_mixture(
     else:
         (averages, crowded), classes = learn_spheres(rows, sample, share, degree or 1, key, **driver), None
     length = min(size or arguments.LARGEST_SIZE, count or bucket(1 / (HEAVY * share)))
-    result = _assemble(rows.layout, sample, averages, classes, crowded, share, count, spherical, length)
-    result = with_length(result, size)
-    warn_unless_ok(result, rows.x, rows.layout.columns)
+    result = _assemble(sample, averages, classes, crowded, share, count, spherical, length)
+    result = layout.label(with_length(result, size), "means")
+    warn_unless_ok(result, rows.x, layout.columns)
     return result
 
 
 @stage("count", "spherical", "length")
 def _assemble(
-    layout: Layout,
     sample: Sample,
     averages: Averages,
     classes: Gaussians | None,
@@ -121,13 +122,12 @@ def _assemble(
     }
     # Identical rows have no spread, but a density needs one.
     sigmas = jnp.maximum(root(variances[order]), 1e-6 * thresholds)
-    parameters = layout.restore(means[order] * frame.unit), sigmas * frame.unit, mass
+    parameters = means[order] * frame.unit, sigmas * frame.unit, mass
     fields = {
         "valid": valid,
         "thresholds": thresholds * frame.unit,
         "outlier_fraction": jnp.maximum(1 - mass.sum(), 0),
         "code": first_problem(problems),
-        "columns": layout.columns,
     }
     if spherical or classes is None:
         return replicate(SphericalMixture(*parameters, **fields), sample.x)

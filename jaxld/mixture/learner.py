@@ -7,26 +7,22 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxld._core.linalg import dot, root
-from jaxld._core.noise import Draw
-from jaxld._core.result import is_traced
+from jaxld._core.keys import Draw
+from jaxld._core.linalg import dot
 from jaxld._core.rows import Rows
 from jaxld._core.sample import Sample
-from jaxld._core.shapes import gate, score_rows
-from jaxld._core.stage import bucket, stage
-from jaxld._core.stats import moments, widest_spread
+from jaxld._core.stage import bucket, is_traced, stage
 from jaxld.decode.audit import failing_scales
 from jaxld.decode.forest import grow_forest, plant, tails_of
 from jaxld.decode.scales import GUESSES, ladder
-from jaxld.fit import HEAVY, SLACK, Averages
-from jaxld.mean.filter import spectral_filter
+from jaxld.fit import HEAVY, Averages
+from jaxld.mixture.class_means import class_means
 from jaxld.mixture.hypotheses import cluster, guess_from_pairs
 from jaxld.mixture.subspace import Subspace, find_subspace
 
 MOST_PROBES = 4096
 UNFILTERED = 2.0  # times its mean spread: junk may stretch a hypothesis so far, and a second component goes further
 PLAIN = 1.5  # the same where no filter follows: the stub of a trail stays in a leaf, and a skewed class is longer
-FILTERED = 0.25  # of a class's rows at most
 
 
 def learn_spheres(
@@ -42,7 +38,7 @@ def learn_spheres(
     label, complete = _classes(
         reduced, guesses, share, UNFILTERED, degree, keys[2], compiled=compiled, progress=progress
     )
-    return _robust_means(rows, sample, reduced, label, bucket(1 / (HEAVY * share)), keys[3]), ~complete
+    return class_means(rows, sample, reduced, label, bucket(1 / (HEAVY * share)), keys[3]), ~complete
 
 
 def spheres_within(
@@ -86,29 +82,3 @@ def _classes(
 def _reduced(sample: Sample, subspace: Subspace) -> Sample:
     frame = dataclasses.replace(sample.frame, basis=None, dim=len(subspace.basis))
     return dataclasses.replace(sample, x=dot(sample.x - subspace.origin[None], subspace.basis.T), frame=frame)
-
-
-@stage("length")
-def _robust_means(
-    rows: Rows, sample: Sample, reduced: Sample, label: Int[Array, " rows"], length: int, key: PRNGKeyArray
-) -> Averages:
-    """Rows go to their likeliest class. Each class is then filtered in all the columns, and must come out round."""
-    frame, count, (filter_key, key) = sample.frame, label.max() + 1, jax.random.split(key)
-    mass, centres, variances = moments(reduced.x, sample.weight, label, length)
-    sigmas = jnp.maximum(root(variances), 1e-12)
-    scores, within = score_rows(centres, sigmas, jnp.sqrt(gate(reduced.frame.dim)) * sigmas, None, reduced.x)
-    scores = jnp.where(within, scores + jnp.log(mass)[:, None], -jnp.inf)
-    label = jnp.where((scores.max(0) > -jnp.inf) & (sample.weight > 0), scores.argmax(0), -1)
-    centres = moments(sample.x, sample.weight, label, length)[1]
-
-    def filter_class(j: Array, label: Array) -> Array:
-        own = jnp.where(label == j, sample.weight, 0)
-        problem = sample.x, own, centres[j], FILTERED * own.sum(), sigmas[j], frame.dim, filter_key
-        kept = spectral_filter(*problem, lenient=True).weight  # or it would trim any shape into a sphere
-        return jnp.where((label == j) & (kept == 0), -1, label)
-
-    label = jax.lax.fori_loop(0, count, filter_class, label)
-    least = widest_spread(sample.x, jnp.where(label < 0, 0, sample.weight), label, length, frame.dim, key).least
-    x, weight = sample.as_given(rows)
-    mass, means, variances = moments(x, jnp.where(label < 0, 0, weight), label, length)
-    return Averages(means, variances, jnp.where(least <= SLACK * root(variances), mass, 0))

@@ -9,11 +9,12 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxld._core.arguments import check_eps, check_failure_probability
+from jaxld._core.keys import own_key
 from jaxld._core.new_rows import for_each_row, padded, rows_like
-from jaxld._core.result import Result, Status, column_names, is_traced
-from jaxld._core.rows import flatten, refuse_tuple_of_rows
-from jaxld._core.shapes import PREFIX, Shapes, gate, score_rows
-from jaxld._core.stage import stage
+from jaxld._core.result import Result, Status, column_names
+from jaxld._core.rows import flatten, refuse_tuple_of_rows, require_float32_resolves, split, unlabelled
+from jaxld._core.shapes import PREFIX, Shapes, column_deviations, gate, score_rows
+from jaxld._core.stage import is_traced, stage
 from jaxld.mixture.certification import component_radii
 
 
@@ -67,22 +68,23 @@ class _Model(Result):
         self.outlier_fraction = jnp.asarray(outlier_fraction, float)
         self.code = jnp.asarray(code, int)
         self.shapes, self.columns = None, tuple(columns) or layout.columns
+        require_float32_resolves(split(means)[0], lambda: column_deviations(sigmas, None))
 
     def predict(self, x: Any) -> Int[Array, " rows"]:
         """Each row's likeliest component among those whose threshold it is within; -1 for junk."""
-        return for_each_row(_predict, self, rows_like(x, self.means, self.columns))
+        return for_each_row(_predict, self._arrays, rows_like(x, self.means, self.columns))
 
     def responsibilities(self, x: Any) -> Float[Array, "rows components"]:
         """Each row's posterior over the components, junk or not. A row with NaN or infinity gets zeros."""
-        return for_each_row(_responsibilities, self, rows_like(x, self.means, self.columns))
+        return for_each_row(_responsibilities, self._arrays, rows_like(x, self.means, self.columns))
 
     def log_prob(self, x: Any) -> Float[Array, " rows"]:
         """The log density of the components' mixture. A row with NaN or infinity gets minus infinity."""
-        return for_each_row(_log_prob, self, rows_like(x, self.means, self.columns))
+        return for_each_row(_log_prob, self._arrays, rows_like(x, self.means, self.columns))
 
     def sample(self, key: PRNGKeyArray, count: int) -> PyTree[Float[Array, "count ..."]]:
         """Rows drawn from the components, without junk."""
-        return _sample(self, key, count)
+        return flatten(self.means)[1].restore(_sample(self._arrays, key, count))
 
     def certify(
         self, fresh_rows: Any, eps: float, *, key: PRNGKeyArray, failure_probability: float = 1e-3
@@ -95,17 +97,22 @@ class _Model(Result):
         `failure_probability` for all components together. The radius is infinite where the rows are too few, too wide
         for such a Gaussian, or too crowded at the cell's edge to bound it, and for padding.
         """
-        chance, means = check_failure_probability(failure_probability), flatten(self.means)[0]
+        chance, means = check_failure_probability(failure_probability), self._arrays.means
         x = padded(rows_like(fresh_rows, self.means, self.columns, "fresh_rows"))
         if not len(means) or not len(x):
             return jnp.full(len(means), jnp.inf)
         parameters = means, self.sigmas, self.thresholds, self.weights, self.shapes
-        return component_radii(*parameters, x, check_eps(eps), chance, key)
+        return component_radii(*parameters, x, check_eps(eps), chance, own_key(key))
 
     def covariances(self) -> Float[Array, "components dim dim"]:
         """The components' covariance matrices, over a row's leaves side by side."""
         shapes = jnp.eye(flatten(self.means)[0].shape[1])[None] if self.shapes is None else self.shapes.matrices()
         return self.sigmas[:, None, None] ** 2 * shapes
+
+    @property
+    def _arrays(self) -> "_Model":
+        require_float32_resolves(self.means, lambda: column_deviations(self.sigmas, self.shapes))
+        return unlabelled(self)
 
 
 class SphericalMixture(_Model):
@@ -144,11 +151,12 @@ class Mixture(_Model):
         saved = {name: fields.pop(name) for name in list(fields) if name.startswith(PREFIX)}
         super().__init__(means, sigmas, weights, **fields)
         self.shapes = Shapes.from_arrays(saved) if saved else shapes
+        require_float32_resolves(split(means)[0], lambda: column_deviations(sigmas, self.shapes))
 
 
 def _score(model: _Model, x: Array) -> tuple[Float[Array, "k rows"], Bool[Array, "k rows"]]:
     present = model.weights > 0
-    densities, within = score_rows(flatten(model.means)[0], model.sigmas, model.thresholds, model.shapes, x)
+    densities, within = score_rows(model.means, model.sigmas, model.thresholds, model.shapes, x)
     log_weights = jnp.where(present, jnp.log(jnp.where(present, model.weights, 1)), -jnp.inf)
     return densities + log_weights[:, None], within
 
@@ -179,10 +187,9 @@ def _log_prob(model: _Model, x: Array) -> Array:
 
 
 @stage("count")
-def _sample(model: _Model, key: PRNGKeyArray, count: int) -> PyTree:
-    means, layout = flatten(model.means)
+def _sample(model: _Model, key: PRNGKeyArray, count: int) -> Float[Array, "count dim"]:
     label_key, noise_key = jax.random.split(key)
     label = jax.random.choice(label_key, len(model.weights), (count,), p=model.weights)
-    noise = jax.random.normal(noise_key, (count, means.shape[1]))
+    noise = jax.random.normal(noise_key, (count, model.means.shape[1]))
     noise = noise if model.shapes is None else model.shapes.colour(noise, label)
-    return layout.restore(means[label] + model.sigmas[label, None] * noise)
+    return model.means[label] + model.sigmas[label, None] * noise

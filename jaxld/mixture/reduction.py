@@ -6,6 +6,7 @@ import jax
 from jaxtyping import ArrayLike, PRNGKeyArray
 
 from jaxld._core import arguments
+from jaxld._core.keys import own_key
 from jaxld._core.rows import read_rows
 from jaxld._core.sample import sample_size, take_sample
 from jaxld._core.sharding import on_any_mesh
@@ -27,8 +28,8 @@ def reduce_dimension(
         sample_weight: relative weights of the rows; zero means absent.
     """
     share, sigma = arguments.check_share("min_weight", min_weight), arguments.check_sigma(sigma)
-    rows = read_rows(x, sample_weight, share)
-    sample_key, key = jax.random.split(key)
+    rows, layout = read_rows(x, sample_weight, share)
+    sample_key, key = jax.random.split(own_key(key))
     sample = take_sample(rows, share, sigma, sample_size(rows, share), sample_key, padded=True)
     found = find_subspace(sample, share, key)
-    return Subspace(sample.frame.lift(found.origin) * sample.frame.unit, sample.frame.lift(found.basis), rows.layout)
+    return Subspace(sample.frame.lift(found.origin) * sample.frame.unit, sample.frame.lift(found.basis), layout)

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxld._core.keys import Draw
 from jaxld._core.linalg import Anchored, divide, dot, factorise, normalise, root, squared_distances, squared_norm
 from jaxld._core.new_rows import for_each_row, rows_like
-from jaxld._core.noise import Draw, choose
+from jaxld._core.noise import choose
 from jaxld._core.rows import Layout
 from jaxld._core.sample import Sample, draw
 from jaxld._core.stage import stage, with_standard_promotion
@@ -31,7 +32,7 @@ class Subspace(eqx.Module):
         """The rows' coordinates in the subspace."""
         layout = self.layout
         like, columns = (layout.template(), layout.columns) if layout else (self.basis, ())
-        return for_each_row(_coordinates, self, rows_like(x, like, columns))
+        return for_each_row(_coordinates, Subspace(self.origin, self.basis), rows_like(x, like, columns))
 
     @with_standard_promotion
     def lift(self, coordinates: Float[Array, "rows rank"]) -> Float[Array, "rows dim"]:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt8
 
+from jaxld._core.keys import Draw
 from jaxld._core.linalg import dot, normalise, root, rounding, squared_norm
-from jaxld._core.noise import Draw
 from jaxld._core.stage import stage
 from jaxld.multifilter.basic import ball_multifilter, ball_or_linear
 from jaxld.multifilter.certificate import certificate

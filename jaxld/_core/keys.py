@@ -1,0 +1,25 @@
+"""Random keys. The radii need jaxld's draws to be independent of the rows, which callers often make from one key."""
+
+import enum
+
+import jax
+from jaxtyping import PRNGKeyArray
+
+JAXLD = 0x6A61786C  # any number that a caller will not fold in, nor reach with `split`
+
+
+class Draw(enum.IntEnum):
+    """The true random draws. Each folds its own number into jaxld's key, where and if it is made."""
+
+    SAMPLE = 0
+    BATCH = 1
+    SPREADS = 2
+    DENSITY = 3
+    SPECTRA = 4
+    LEARNER = 5
+    PROBES = 6  # and on, for each batch of them
+
+
+def own_key(key: PRNGKeyArray) -> PRNGKeyArray:
+    """A key that is none of `split(key)`. Every entry point starts with this."""
+    return jax.random.fold_in(key, JAXLD)
