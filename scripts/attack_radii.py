@@ -47,10 +47,20 @@ def junk_for(rng: np.random.Generator, real: np.ndarray, count: int) -> np.ndarr
     return attacks[rng.integers(len(attacks))]
 
 
-def draw(case: Case, share: float, heavy: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def real_rows(rng: np.random.Generator, count: int, dim: int, degenerate: bool) -> np.ndarray:
+    """A Gaussian with covariance at most I. A `degenerate` one is flat, tight, or one point repeated."""
+    scales = rng.uniform(rng.choice([0, 1]), 1, dim)
+    if degenerate:
+        scales *= [np.arange(dim) < rng.integers(1, dim), 10 ** rng.uniform(-8, -2), 0][rng.integers(3)]
+    return rng.standard_normal((count, dim)) * scales
+
+
+def draw(
+    case: Case, share: float, heavy: bool = False, degenerate: bool = False
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Rows and weights, of which `share` belongs to real rows with covariance at most I; and ten more real rows."""
     rng, count = case.rng, int(np.ceil(share * case.rows))
-    real = rng.standard_normal((count + 10, case.dim)) * rng.uniform(rng.choice([0, 1]), 1, case.dim)
+    real = real_rows(rng, count + 10, case.dim, degenerate)
     if heavy:
         real /= np.sqrt(rng.chisquare(3, (len(real), 1)))
     x = np.concatenate([real[:count], junk_for(rng, real[:count], case.rows - count)])
@@ -100,6 +110,20 @@ def any_centres(case: Case) -> float:
     )
 
 
+def degenerate_group(degree: int) -> Callable[[Case], float]:
+    """Higher degrees run only on nodes that are mostly junk, so `alpha` is also understated, to make them run."""
+
+    def attack(case: Case) -> float:
+        case = case._replace(dim=min(case.dim, 8 if degree < 4 else 4))
+        x, weight, _ = draw(case, case.rng.choice([case.alpha, 0.5]), degenerate=True)
+        x += (shift := np.float32(case.rng.choice([0, 10]) * directions(case.rng, 1, case.dim)))
+        centres = case.rng.choice([1, 50]) * directions(case.rng, 4, case.dim)
+        options = {"sigma": 1.0, "degree": degree, "sample_weight": weight, "key": case.key}
+        return nearest_ratio(centres, jaxld.certify(x, centres + shift, case.alpha / 2, **options).radii)
+
+    return attack
+
+
 def minority(sigma: float | None) -> Callable[[Case], float]:
     def attack(case: Case) -> float:
         eps = case.rng.uniform(0.01, 0.45)
@@ -135,6 +159,7 @@ ATTACKS = {
     "the same, heavy tails": (listed(polish=False, tails="heavy"), 10),
     "the same, size=2": (listed(polish=False, size=2), 10),
     "certify": (any_centres, 16),
+    **{f"the same, flat or tight inliers, degree={d}": (degenerate_group(d), 3) for d in (1, 2, 3, 4)},
     "robust_mean": (minority(1.0), 15),
     "robust_mean, no sigma": (minority(None), 15),
     "Mixture.certify": (components, 2),

@@ -41,3 +41,12 @@ def optimised():
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture
+def as_on_an_accelerator(monkeypatch):
+    """With that side of every fork, and none of the programs that were traced for the CPU."""
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *arguments, cpu, default: default(*arguments))
+    jax.clear_caches()
+    yield
+    jax.clear_caches()

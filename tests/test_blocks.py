@@ -7,7 +7,7 @@ from common import KEY
 from scipy.stats import kstest
 
 from jaxld._core.blocks import compact, map_rows, running_sum, sum_by_label, sum_rows
-from jaxld._core.linalg import Anchored, by_squaring, squared_distances
+from jaxld._core.linalg import Anchored, by_squaring, lanczos, squared_distances
 from jaxld._core.noise import choose, noise
 from jaxld._core.stage import stage
 from jaxld._core.stats import covariance, sort_rows
@@ -58,10 +58,11 @@ def test_sums_over_more_rows_than_float32_can_count(optimised):
     )
 
 
-@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+@pytest.mark.parametrize("accelerator", [False, True])
 @pytest.mark.parametrize("rows", [100, 20_001])
-def test_sums_by_label_on_either_path(backend, rows, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+def test_sums_by_label_on_either_path(accelerator, rows, request):
+    if accelerator:
+        request.getfixturevalue("as_on_an_accelerator")
     rng = np.random.default_rng(0)
     terms, label = rng.random((rows, 2, 3), np.float32), rng.integers(-1, 7, rows)
     expected = [terms[label == j].sum(0, dtype=float) for j in range(5)]
@@ -102,6 +103,13 @@ def test_squaring_bounds_a_covariance_across_each_vector_in_turn(name):
         assert np.linalg.eigvalsh(np.float64(left))[-1] <= value + 1e-5 * top
         across = np.eye(40) - np.outer(vector, vector)
         left = across @ left @ across
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e25])
+def test_lanczos_finds_the_top_eigenvalue_where_squares_leave_float32s_range(scale):
+    diagonal = np.float32(scale * np.linspace(0.1, 1, 20))
+    values, _ = stage()(lambda diagonal: lanczos(lambda vector: diagonal * vector, 20, 1, 20, KEY))(diagonal)
+    np.testing.assert_allclose(values, [scale], rtol=1e-3)
 
 
 def test_sorting_by_bit_patterns():

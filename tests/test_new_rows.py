@@ -84,6 +84,38 @@ def test_batches_of_many_sizes_share_their_programs(convert):
     assert len(client.live_executables()) <= before
 
 
+def test_new_column_names_and_keys_compile_nothing():
+    def fit_and_use(x):
+        jaxld.robust_mean(x, 0.45, key=KEY).distances(x)
+        return [method(x) for method in methods(x)]
+
+    def tables(prefix):
+        return FRAME.add_prefix(prefix), {f"{prefix}a": X[:, :2], f"{prefix}b": X[:, 2:]}
+
+    client = jax.devices()[0].client
+    list(map(fit_and_use, tables("first")))
+    before = client.live_executables()  # held, so that none is freed meanwhile
+    list(map(fit_and_use, tables("second")))
+    assert len(client.live_executables()) == len(before)
+
+
+def test_float64_results_are_refused_in_float32_only_if_it_would_blur_them():
+    def use(offset):
+        means, ones = np.float64([[0, 0], [9, 9]]) + offset, np.ones(2)
+        listed = jaxld.Candidates(means, ones, ones, ones, ones > 0, ones, 5 * ones, np.int64(0))
+        mean = jaxld.RobustMean(means[0], ones[0], ones[0], ones, np.int64(0))
+        return (
+            lambda: listed.inliers(means).argmax(0),
+            lambda: jaxld.SphericalMixture(means, ones).predict(means),
+            lambda: mean.distances(means) > 1,
+        )
+
+    for near, far in zip(use(1e3), use(1e9), strict=True):
+        assert near().tolist() == [0, 1]
+        with pytest.raises(ValueError, match="jax_enable_x64"):
+            far()
+
+
 def test_fixed_rows_and_traced_parameters():
     gradient = jax.grad(lambda mean: jaxld.SphericalMixture(mean, 1.0).log_prob(X[:5]).sum())(jnp.zeros((1, 8)))
     np.testing.assert_allclose(gradient[0], X[:5].sum(0), rtol=1e-5)

@@ -1,9 +1,7 @@
 """The estimators inside a caller's jit, vmap, scan and grad."""
 
-import functools
 import gc
 import re
-import threading
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +11,8 @@ from common import ALPHA, DIM, KEY, ROWS, corrupted, gaps, mixture, own_means, r
 
 import jaxld
 from jaxld import Status
-from jaxld._core import stage as _stage
+from jaxld._core.keys import own_key
+from jaxld._core.stage import stage
 
 CALLS = {
     "list_decode": lambda x, **options: jaxld.list_decode(x, ALPHA, size=8, key=KEY, **options),
@@ -38,6 +37,22 @@ def test_vmap_inside_scan_inside_jit_with_traced_sigma_and_weights(name):
     for i, problem in enumerate(problems[:3]):
         result = jax.tree.map(lambda field, i=i: field[i // 2, i % 2], results)
         assert np.linalg.norm(first_mean(result) - own_means(problem.x, problem.labels)[0]) < 0.1
+
+
+@pytest.mark.parametrize("sigma", [1.0, None])
+def test_vmap_over_keys_alone(sigma):
+    data = mixture()
+    results = jax.vmap(lambda key: jaxld.list_decode(data.x, ALPHA, sigma=sigma, size=8, key=key))(
+        jax.random.split(KEY)
+    )
+    assert results.ok.all() and np.linalg.norm(results.means[:, 0] - data.model.means[:1], axis=1).max() < 0.3
+
+
+def test_no_draw_shares_a_key_with_the_callers_own():
+    """Rows that were made from a split of the caller's key must be independent of the probes."""
+    ours = [jax.random.fold_in(own_key(KEY), number) for number in range(64)]
+    theirs = [KEY, *jax.random.split(KEY, 64)]
+    assert len({tuple(jax.random.key_data(key).tolist()) for key in [*ours, *theirs]}) == 129
 
 
 @pytest.mark.parametrize("attack", ["far_junk", "line"])
@@ -106,16 +121,6 @@ def test_a_leafs_own_mean_is_differentiated_as_an_average_even_without_size():
     np.testing.assert_allclose(x[used].mean(0), mean, atol=1e-4)
 
 
-@pytest.fixture
-def as_on_an_accelerator(monkeypatch):
-    """With that path's block sizes and sums, and none of the programs that were traced for the CPU."""
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(_stage, "_program", functools.lru_cache(_stage._program.__wrapped__))
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
-
-
 def test_an_accelerators_path_finds_the_same_groups(as_on_an_accelerator):
     data = mixture(junk=0.1)
     result = jaxld.list_decode(data.x, ALPHA, key=KEY)
@@ -123,7 +128,7 @@ def test_an_accelerators_path_finds_the_same_groups(as_on_an_accelerator):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_programs_lower_for_accelerators_with_precision_and_order_pinned_and_no_key_reused(name, as_on_an_accelerator):
+def test_programs_lower_for_accelerators_with_precision_and_order_pinned_and_no_key_reused(name):
     options = {} if name == "robust_mean" else {"degree": 3}
     call = jax.jit(lambda x: first_mean(CALLS[name](x, **options)))
     with jax.debug_key_reuse(True):
@@ -175,27 +180,8 @@ def test_new_data_of_the_same_shape_compiles_nothing_large_and_settings_stay(cap
     assert dict(jax.config.values) == settings
 
 
-def test_work_on_the_side_has_the_callers_settings_and_never_starts_in_a_trace():
-    def settings():
-        return threading.get_ident(), jnp.result_type(float), jax.default_device.value
-
-    x, device = jnp.zeros(1), jax.devices()[0]
-    with jax.enable_x64(), jax.default_device(device):
-        thread, *seen = _stage.meanwhile(settings, x).result()
-    assert thread != threading.get_ident() and seen == [np.float64, device]
-    assert jax.eval_shape(lambda x: _stage.meanwhile(settings, x), x) is None
-
-
-def test_the_tree_that_is_compiled_beside_the_search_is_the_one_that_runs(caplog, monkeypatch):
-    monkeypatch.setattr(_stage, "_program", functools.lru_cache(_stage._program.__wrapped__))
-    with caplog.at_level("DEBUG", "jax._src.interpreters.pxla"):
-        jaxld.list_decode(jax.device_put(mixture().x, jax.devices()[0]), ALPHA, key=KEY)
-    assert caplog.text.count("Compiling jit(_advance)") == caplog.text.count("Compiling jit(run_rounds)") == 1
-
-
-def test_programs_are_released_when_too_many_shapes_come(monkeypatch):
-    monkeypatch.setattr(_stage, "_program", functools.lru_cache(4)(_stage._program.__wrapped__))
-    double, client = _stage.stage()(lambda x: 2 * x), jax.devices()[0].client
+def test_programs_are_released_when_too_many_shapes_come():
+    double, client = stage(keep=4)(lambda x: 2 * x), jax.devices()[0].client
     gc.collect()
     before = len(client.live_executables())
     for length in range(1, 21):

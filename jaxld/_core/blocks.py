@@ -1,5 +1,6 @@
 """Passes over the rows in blocks, so that intermediates stay in the cache and never grow to the size of the data."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,20 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxld._core.linalg import dot, on_cpu
+from jaxld._core.linalg import dot
 
 Carry = TypeVar("Carry")
 TRIANGLE = 128  # terms that `running_sum` takes in one product
 RUN = 2**13  # so many float32 terms, added one after another, err by under a part in 4,000
 
 
-def block_rows(width: int) -> int:
-    """How many rows to take at a time if each needs `width` numbers. An accelerator needs many to keep it busy.
-
-    Narrow rows get no longer blocks, since a product may add up a block's rows one after another.
-    """
-    numbers, narrowest = (2**19, 32) if on_cpu() else (2**26, 256)
-    return max(numbers // max(width, narrowest), 16)
+# A block holds so many numbers, counting a row as at least so many: a product may add up a block's rows in turn.
+CPU_BLOCK = 2**19, 32  # stays in the cache
+ACCELERATOR_BLOCK = 2**26, 256  # keeps the device busy
 
 
 def cut(array: Array, begin: Array, size: int, axis: int = 0) -> Array:
@@ -43,8 +40,22 @@ def scan_rows(
     """
     count = len(arrays[0])
     lanes = math.gcd(count, jax.device_count())
+
+    def scan_with(block: tuple[int, int]) -> Callable[[], tuple[Carry, Any]]:
+        numbers, narrowest = block
+        blocks = math.ceil(count // lanes / max(numbers // max(width, narrowest), 16))
+        return functools.partial(_scan_blocks, step, start, lanes, blocks, weight, *arrays)
+
+    if count // lanes * max(width, CPU_BLOCK[1]) <= CPU_BLOCK[0]:  # one block anywhere, so it is traced only once
+        return scan_with(CPU_BLOCK)()
+    return jax.lax.platform_dependent(cpu=scan_with(CPU_BLOCK), default=scan_with(ACCELERATOR_BLOCK))
+
+
+def _scan_blocks(
+    step: Callable[..., tuple[Carry, Any]], start: Carry, lanes: int, blocks: int, weight: Array | None, *arrays: Array
+) -> tuple[Carry, Any]:
+    count = len(arrays[0])
     length = count // lanes
-    blocks = math.ceil(length / block_rows(width))
     size = min(16 * math.ceil(length / blocks / 16), length)
     blocks, last = math.ceil(length / size), length - size
 
@@ -113,13 +124,26 @@ def sum_by_label(
     terms: Float[Array, "rows *rest"], label: Int[Array, " rows"], count: int
 ) -> Float[Array, "count *rest"]:
     """Each label's sum of finite `terms`. Labels outside `range(count)` are left out."""
-    if not on_cpu():  # an accelerator scatters in no fixed order, and a hard decision would amplify the rounding
+    # An accelerator scatters in no fixed order, and a hard decision would amplify the rounding.
+    return jax.lax.platform_dependent(
+        terms,
+        label,
+        cpu=functools.partial(_sum_by_scatter, count=count),
+        default=functools.partial(_sum_by_product, count=count),
+    )
 
-        def term(once: Array, terms: Array, label: Array) -> Array:
-            return dot(jnp.where(label == jnp.arange(count)[:, None], once, 0), terms)
 
-        flat = terms.reshape(len(terms), math.prod(terms.shape[1:]))
-        return sum_rows(term, None, flat, label, width=count).reshape(count, *terms.shape[1:])
+def _sum_by_product(terms: Array, label: Array, count: int) -> Array:
+    def term(once: Array, terms: Array, label: Array) -> Array:
+        return dot(jnp.where(label[None] == jnp.arange(count)[:, None], once[None], 0), terms)
+
+    flat = terms.reshape(len(terms), math.prod(terms.shape[1:]))
+    if len(label) <= RUN:
+        return term(jnp.ones(len(label), terms.dtype), flat, label).reshape(count, *terms.shape[1:])
+    return sum_rows(term, None, flat, label, width=count).reshape(count, *terms.shape[1:])
+
+
+def _sum_by_scatter(terms: Array, label: Array, count: int) -> Array:
     if len(label) <= RUN:
         return jax.ops.segment_sum(terms, label, count)
     runs = math.ceil(len(label) / RUN)  # in one run, a term under 2^-24 of the sum so far would be lost whole

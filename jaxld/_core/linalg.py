@@ -13,17 +13,14 @@ Factors = TypeVar("Factors")
 Tables = TypeVar("Tables")
 
 
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
-
-
 def factorise(method: Callable[[Array], Factors], matrix: Float[Array, "m n"]) -> Factors:
     """`method(matrix)`, for one of `jnp.linalg`'s factorisations. Under vmap, a CPU takes one matrix at a time.
 
     jaxlib would share out the batch, and block a pool thread to wait for it. Once each thread of the pool is waiting
     so, or for another device, the process hangs.
     """
-    return jax.custom_batching.sequential_vmap(lambda one: method(one))(matrix) if on_cpu() else method(matrix)
+    in_turn = jax.custom_batching.sequential_vmap(lambda one: method(one))
+    return jax.lax.platform_dependent(matrix, cpu=in_turn, default=method)
 
 
 def dot(a: Array, b: Array) -> Array:
@@ -156,7 +153,10 @@ def top_component(
 def lanczos(
     apply: Callable[[Array], Array], size: int, count: int, steps: ArrayLike, key: PRNGKeyArray
 ) -> tuple[Float[Array, " k"], Float[Array, "k size"]]:
-    """The top Ritz pairs of a positive semi-definite operator, from a random start, in up to `LANCZOS_STEPS`."""
+    """The top Ritz pairs of a positive semi-definite operator, from a random start, in up to `LANCZOS_STEPS`.
+
+    The values are infinite if the operator overflows. A vector is zero where the operator has too small a rank.
+    """
 
     def extend(i: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         basis, projected, vector = state
@@ -166,7 +166,8 @@ def lanczos(
         rest = image - dot(overlaps, basis)
         rest -= dot(dot(basis, rest), basis)
         # Once the Krylov space is exhausted the rest is rounding error, and not orthogonal to the basis.
-        exhausted = squared_norm(rest) <= (8 * jnp.finfo(rest.dtype).eps) ** 2 * squared_norm(image)
+        scale = jnp.abs(image).max()  # unscaled, both squares could overflow
+        exhausted = squared_norm(rest / scale) <= (8 * jnp.finfo(rest.dtype).eps) ** 2 * squared_norm(image / scale)
         return basis, projected.at[i].set(overlaps).at[:, i].set(overlaps), jnp.where(exhausted, 0, normalise(rest))
 
     start = (
@@ -176,4 +177,4 @@ def lanczos(
     )
     basis, projected, _ = jax.lax.fori_loop(0, steps, extend, start)
     values, mixes = top_eigenpairs(projected, count)
-    return values, normalise(dot(mixes, basis))
+    return jnp.where(jnp.isfinite(projected).all(), values, jnp.inf), normalise(dot(mixes, basis))

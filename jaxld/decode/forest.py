@@ -3,7 +3,6 @@
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from tqdm import tqdm
 
-from jaxld._core.linalg import on_cpu
 from jaxld._core.sample import Sample
 from jaxld._core.stage import bucket, stage
 from jaxld.decode.naive import Roots, naive_clustering
@@ -11,7 +10,7 @@ from jaxld.decode.tree import Tree
 from jaxld.decode.walk import Forest, Problem, run_compiled, run_worklist
 from jaxld.multifilter import Tails
 
-LANES = 8
+LANES = 4
 LANE_NUMBERS = 2**26  # in the copies of the sample that one batch of steps makes
 
 
@@ -53,8 +52,8 @@ def _capacity(sample: Sample, alpha: float) -> int:
 def _lanes(sample: Sample, degree: int) -> int:
     """How many nodes of the guesses' trees are stepped together, under vmap.
 
-    A CPU would gain nothing, and compile for longer. At a higher degree every node would pay for what few need.
+    At a higher degree every node would pay for what few need.
     """
-    if sample.sigma is not None or degree > 1 or on_cpu():
+    if sample.sigma is not None or degree > 1:
         return 1
     return max(min(LANES, LANE_NUMBERS // sample.x.size), 1)

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxld._core.keys import Draw
-from jaxld._core.linalg import on_cpu, squared_norm
+from jaxld._core.linalg import squared_norm
 from jaxld._core.sample import draw
 from jaxld._core.stage import stage
 from jaxld.multifilter import Node, Tails
 
 _PROBES = 256  # drawn at a time
+_TOGETHER = 4  # probes weighed under one vmap
 
 
 class Roots(eqx.Module):
@@ -78,7 +79,7 @@ def naive_clustering(
         def visit(state: tuple[Array, _Claims]) -> tuple[Array, _Claims]:
             """Weigh the next few `pending` probes, and settle them up to the first that becomes a centre."""
             pending, claims = state
-            places = jax.lax.top_k(pending.astype(float), 1 if on_cpu() else 32)[1]
+            places = jax.lax.top_k(pending.astype(float), _TOGETHER)[1]
             new = jax.vmap(is_dense)(rows[places]) & ~claims.covered[:, rows[places]].T & pending[places, None]
             first = jnp.argmax(new.any(1))
             centre = functools.partial(with_centre, rows[places[first]], new[first])

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxld._core.keys import Draw
-from jaxld._core.linalg import divide, dot, on_cpu, squared_norm
+from jaxld._core.linalg import divide, dot, squared_norm
 from jaxld._core.noise import noise
 from jaxld._core.sample import Sample, draw
 from jaxld._core.sharding import replicate
@@ -153,5 +153,5 @@ def compare_mates(
     def for_run(mates: Array) -> Any:
         return summarise(dot(signs[mates], signs[mates].T), label[mates])
 
-    summaries = jax.lax.map(for_run, order.reshape(-1, run), batch_size=None if on_cpu() else rows // run)
+    summaries = jax.lax.map(for_run, order.reshape(-1, run))
     return order, jax.tree.map(jnp.ravel, summaries)

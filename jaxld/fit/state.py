@@ -1,13 +1,12 @@
 """What the search carries from step to step. Cells sit in fixed slots, and blocks of free slots cost nothing."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxld._core.blocks import cut, sum_by_label
-from jaxld._core.linalg import log_add, on_cpu
+from jaxld._core.linalg import log_add
 from jaxld.fit.batch import Batch
 from jaxld.fit.cells import UNFITTED, Cells
 from jaxld.fit.space import Space
@@ -57,7 +56,7 @@ class Fit(NamedTuple):
 
     @property
     def block(self) -> int:
-        return BLOCK if on_cpu() else math.gcd(self.slots, WIDE_BLOCK)
+        return BLOCK
 
     def blocks(self, wanted: Bool[Array, " cells"]) -> Int[Array, ""] | int:
         """How many blocks hold all of the `wanted` places."""

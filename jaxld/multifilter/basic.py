@@ -125,6 +125,11 @@ def _best_cut(subset: Subset, functions: _Functions, degree: int) -> tuple[Cut, 
     pad = jnp.minimum(1.5 * margins[:, 0, 0], 3)
     low = jnp.where(inside, values, values.max(1, keepdims=True)).min(1) - pad
     width = (jnp.where(inside, values, low[:, None]).max(1) + pad - low) / BINS
+    # A function that overflowed, or whose values float32 cannot part into bins, says nothing about the inliers.
+    usable = jnp.isfinite(jnp.where(inside, values, 0)).all(1) & jnp.isfinite(width) & (width > 0)
+    low, width = jnp.where(usable, low, 0), jnp.where(usable, width, 1)
+    values, margins = jnp.where(usable[:, None], values, 0), jnp.where(usable[:, None, None], margins, jnp.inf)
+    ceiling = jnp.where(usable, ceiling, jnp.inf)
     bins = jnp.clip((values - low[:, None]) / width[:, None], 0, BINS - 1).astype(jnp.int32)
     histograms = jax.vmap(lambda bins: sum_by_label(subset.weight, bins, BINS))(bins)
 

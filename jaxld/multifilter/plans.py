@@ -32,8 +32,9 @@ def sound_plans(
 ) -> Plans:
     """`margins` and `ceiling` are in bins; the wider margins are a second try."""
     below = jnp.cumulative_sum(histogram, include_initial=True)
-    options = jnp.minimum(jnp.ceil(margins), BINS).astype(int)
-    fits = jax.vmap(lambda steps: _feasible(below, steps, subset))(options) & (jnp.arange(BINS) <= ceiling)
+    options = jnp.fmin(jnp.ceil(margins), BINS).astype(int)  # a NaN margin is taken as the widest
+    too_high = jnp.arange(BINS) > jnp.maximum(ceiling, 0)  # bin 0 also stands for every location below the rows
+    fits = jax.vmap(lambda steps: _feasible(below, steps, subset))(options) & ~too_high
     feasible, steps = (jnp.where(fits[0].any(), *pair) for pair in (fits, options))
     ranges, steps = _ranges(feasible), steps[0]
 
@@ -53,7 +54,8 @@ def _feasible(below: Float[Array, " edges"], steps: Int[Array, "sides levels"], 
     ends, starts = jax.vmap(lambda shift: cut(padded, shift, BINS))(shifts).reshape(2, *steps.shape, BINS)
     upper, lower = jnp.min(ends[0] + outside, axis=0), jnp.max(starts[0] - outside, axis=0)
     central = ends[1] - starts[1] + 2 * outside
-    return jnp.minimum(upper - lower, central.min(0)) >= subset.kept * subset.tails.mass
+    too_light = jnp.minimum(upper - lower, central.min(0)) < subset.kept * subset.tails.mass
+    return ~too_light  # so that a NaN rules out nothing
 
 
 def _ranges(feasible: Bool[Array, " bins"]) -> Int[Array, "plans 2 2"]:

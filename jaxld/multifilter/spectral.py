@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxld._core.blocks import sum_rows
-from jaxld._core.linalg import LANCZOS_STEPS, by_squaring, dot, lanczos, normalise, on_cpu, squared_norm, top_eigenpairs
+from jaxld._core.linalg import LANCZOS_STEPS, by_squaring, dot, lanczos, normalise, squared_norm, top_eigenpairs
 from jaxld._core.stage import with_standard_promotion
 from jaxld._core.stats import covariance
 from jaxld.multifilter.subset import Subset
@@ -31,7 +31,7 @@ class Spectrum(eqx.Module):
 
     Attributes:
         bounds: it is at most `bounds[0]` along `vectors[0]` plus `bounds[1]` across, as a quadratic form.
-        vectors: its leading eigenvectors, which are polynomials' coefficients.
+        vectors: its leading eigenvectors, which are polynomials' coefficients. Zero where there is none to be had.
         offset: the length of the features' mean.
     """
 
@@ -121,7 +121,7 @@ def spectral_check(subset: Subset, degree: int, key: PRNGKeyArray) -> Spectrum:
 
 
 def _of_matrix(matrix: Float[Array, "basis basis"], offset: Float[Array, ""]) -> Spectrum:
-    values, vectors = (by_squaring if on_cpu() and len(matrix) in SQUARED else top_eigenpairs)(matrix, LEADING)
+    values, vectors = (by_squaring if len(matrix) in SQUARED else top_eigenpairs)(matrix, LEADING)
     return _about(dot(matrix, vectors[0]), jnp.maximum(jnp.append(values, 0)[1], 0), vectors, offset)
 
 
@@ -130,4 +130,6 @@ def _about(image: Float[Array, " basis"], across: Array, vectors: Array, offset:
     along = jnp.maximum(dot(vectors[0], image), 0)
     coupling = image - along * vectors[0]
     slack = dot(normalise(coupling), coupling) + ROUNDING * along
-    return Spectrum(jnp.stack([jnp.maximum(along, across), across]) + slack, vectors, offset)
+    bounds = jnp.stack([jnp.maximum(along, across), across]) + slack
+    known = jnp.isfinite(bounds).all() & jnp.isfinite(vectors).all()  # the features of a very wide subset overflow
+    return Spectrum(jnp.where(known, bounds, jnp.inf), jnp.where(known, vectors, 0), offset)

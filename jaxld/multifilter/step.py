@@ -115,8 +115,7 @@ def main_subroutine(
                 def closer() -> Cut:
                     return harmonic_multifilter(subset, to_tensor(vector, dim, d), radius, key)
 
-                # The features of a very wide subset overflow; a lower degree has to do for it.
-                usable = (cut.verdict == Verdict.YES) & jnp.isfinite(vector).all()
+                usable = (cut.verdict == Verdict.YES) & vector.any()
                 return jax.lax.cond(usable, closer, lambda: cut), None
 
             # The top polynomial is often just the squared norm, and hides the one that points somewhere.
@@ -129,7 +128,7 @@ def main_subroutine(
     trimmed = (cut.verdict == Verdict.FILTER) & (cut.stage > Stage.BASIC)
     verdict = jnp.where(trimmed & (node.trims >= MAX_TRIMS), int(Verdict.YES), cut.verdict)
 
-    across = jnp.minimum(jnp.sqrt(spectrum.bounds[1] * subset.odds) + tails.shift(node.kept), radius)
+    across = jnp.fmin(jnp.sqrt(spectrum.bounds[1] * subset.odds) + tails.shift(node.kept), radius)
     span = node.span + dot(node.origin - subset.mean, node.axis)  # with fewer rows, less of it may still be feasible
     leaf = Leaf(
         mean=subset.mean,
