@@ -1,7 +1,7 @@
 """Matrix products, distances and eigensolvers."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ Factors = TypeVar("Factors")
 Tables = TypeVar("Tables")
 
 
-def factorise(method: Callable[[Array], Factors], matrix: Float[Array, "m n"]) -> Factors:
+def factorise(method: Callable[[Any], Factors], matrix: Any) -> Factors:
     """`method(matrix)`, for one of `jnp.linalg`'s factorisations. Under vmap, a CPU takes one matrix at a time.
 
     jaxlib would share out the batch, and block a pool thread to wait for it. Once each thread of the pool is waiting

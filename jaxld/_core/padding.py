@@ -4,17 +4,21 @@ A padded row has zero weight, and a padded column is zero. Padding and cropping 
 compiles nothing. Traced, sharded and large tables are left as they are.
 """
 
-from typing import Any
+import dataclasses
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxld._core.rows import Rows
 from jaxld._core.stage import bucket, is_traced
 
+if TYPE_CHECKING:
+    from jaxld._core.rows import Rows
+
 SMALL = 2**22  # entries; up to here a trip through the host costs far less than a compilation
-SMALLEST_TABLE = 1024, 24  # rows and columns; most measured tables fit in it
+FEWEST_ROWS = 1024  # longer tables are padded to a power of two
+WIDTHS = 8, 24, 64  # wider ones to one of two widths in each octave
 
 
 def is_small(array: Any) -> bool:
@@ -22,18 +26,17 @@ def is_small(array: Any) -> bool:
     return isinstance(array, jax.Array) and not is_traced(array) and len(array.devices()) == 1 and array.size <= SMALL
 
 
-def pad_table(rows: Rows) -> Rows:
+def pad_table(rows: "Rows") -> "Rows":
     """`rows` with zeros after the last row and column. Its `dim` still counts the caller's columns."""
     if not is_small(rows.x) or is_traced(rows):
         return rows
-    (count, dim), (fewest_rows, fewest_columns) = rows.x.shape, SMALLEST_TABLE
-    if count <= fewest_rows and dim <= fewest_columns:
-        length, width = SMALLEST_TABLE
-    else:
-        length, width = bucket(count, 2), bucket(max(dim, 8), 2)
+    count, dim = rows.x.shape
+    length = bucket(count) if dim > WIDTHS[-1] else bucket(max(count, FEWEST_ROWS))
+    widths = WIDTHS[length <= FEWEST_ROWS :]  # on few rows, a second program would cost more than the columns do
+    width = next((width for width in widths if dim <= width), bucket(dim, 2))
     x = np.pad(rows.x, ((0, length - count), (0, width - dim)))
     weight = np.pad(np.ones(count, x.dtype) if rows.weight is None else rows.weight, (0, length - count))
-    return Rows(_beside(x, rows.x), _beside(weight, rows.x), rows.dim)
+    return dataclasses.replace(rows, x=_beside(x, rows.x), weight=_beside(weight, rows.x))
 
 
 def crop(array: Array, length: int, axis: int = -1) -> Array:

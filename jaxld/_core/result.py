@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int
 
-from jaxld._core.stage import MANY_PROGRAMS, is_traced, stage
+from jaxld._core.padding import crop
+from jaxld._core.stage import is_traced
 
 
 class Status(enum.IntEnum):
@@ -29,6 +30,7 @@ class Status(enum.IntEnum):
     MISSING_VALUES = 7
     OUT_OF_RANGE = 8
     TOO_FEW_ROWS = 9
+    UNMATCHED_TRUSTED = 10
 
     def __str__(self) -> str:
         return self.name
@@ -52,6 +54,7 @@ _MESSAGES = {
         "Remove them, or fit them apart."
     ),
     Status.TOO_FEW_ROWS: "So few rows do not show their spread. Add rows, raise alpha or min_weight, or give sigma.",
+    Status.UNMATCHED_TRUSTED: "The trusted rows fit no group, so the list ignores them. Check their units and columns.",
 }
 
 
@@ -83,7 +86,8 @@ class Result(eqx.Module):
         return arrays | ({"columns": np.array(names)} if (names := getattr(self, "columns", ())) else {})
 
     def _shown(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.repr}
+        shown = {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.repr}
+        return {name: value for name, value in shown.items() if value is not None}
 
     def __repr__(self) -> str:
         def show(leaf: Any) -> Any:
@@ -134,18 +138,15 @@ def heaviest_first(
     return jnp.where(mass >= 0, order, order[0]), mass >= 0
 
 
-def with_length(result: Any, size: int | None) -> Any:
+def with_length(result: Fitted, size: int | None) -> Fitted:
     """With every array that runs along the list padded to `size`; without one, with the padding cut off."""
-    return _resize(result, size or sum(result.valid.tolist()))
+    length = size or sum(result.valid.tolist())  # pyright: ignore[reportAttributeAccessIssue]
 
-
-@stage("length", keep=MANY_PROGRAMS)
-def _resize(result: Any, length: int) -> Any:
     def resize(path: Any, leaf: Array) -> Array:
         if not leaf.ndim or (path[0].name == "shapes" and path[1].name in ("units", "basis")):
             return leaf
         if length <= len(leaf):
-            return leaf[:length]
+            return crop(leaf, length, axis=0)
         padding = jnp.zeros_like(leaf[:1]) if path[0].name in ("valid", "support", "weights") else leaf[:1]
         return jnp.concatenate([leaf, jnp.repeat(padding, length - len(leaf), axis=0)])
 

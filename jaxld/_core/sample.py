@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from jaxld._core.blocks import compact
+from jaxld._core.blocks import compact, map_rows
 from jaxld._core.keys import Draw
-from jaxld._core.linalg import HUGE, divide, dot, factorise
+from jaxld._core.linalg import HUGE, divide, dot, factorise, root, squared_norm
 from jaxld._core.result import Status
 from jaxld._core.rows import Rows
 from jaxld._core.shapes import Shapes
 from jaxld._core.sharding import replicate
 from jaxld._core.stage import bucket, stage
-from jaxld._core.stats import quantile
+from jaxld._core.stats import average, quantile
 
 LARGE = 1e9  # units; a Gaussian with some of its rows below this has none above HUGE
 MANY_COLUMNS = 256
@@ -34,6 +34,7 @@ class Frame(eqx.Module):
     incomplete: Bool[Array, ""]  # whether rows with NaN or infinity leave too little weight for a group
     overflowed: Bool[Array, ""]  # whether the rows that are too large to use could be a group
     dim: int = eqx.field(static=True)
+    most_missing: Float[Array, ""] | None = None  # NaN cells that a usable row may have; by default none
 
     @property
     def problems(self) -> dict[Status, Array]:
@@ -52,7 +53,7 @@ class Frame(eqx.Module):
     def clean(self, x: Array, weight: Array | None) -> tuple[Float[Array, "rows dim"], Float[Array, " rows"]]:
         """Rows in working units and their shares of the total weight. Unusable rows are zero in both."""
         share = (jnp.ones(len(x)) if weight is None else weight) / self.total
-        usable = (_magnitudes(x) / self.unit <= HUGE) & (share > 0)
+        usable = (_magnitudes(x, self.most_missing) / self.unit <= HUGE) & (share > 0)
         return jnp.where(usable[:, None], x, 0) / self.unit, jnp.where(usable, share, 0)
 
     def project(self, x: Array) -> Array:
@@ -91,6 +92,17 @@ class Sample(eqx.Module):
         x, weight = self.frame.clean(*jax.tree.map(lambda array: array[self.index], (rows.x, rows.weight)))
         return x, weight * jax.lax.stop_gradient(divide(self.weight, weight))
 
+    def averages(self, rows: Rows, members: Float[Array, "k size"]) -> tuple[Array, Array, Array]:
+        """Each group's mean, spread per coordinate and mass, with the derivatives of `rows`."""
+        x, weight = self.as_given(rows)
+
+        def for_group(own: Array) -> tuple[Array, Array, Array]:
+            mass, mean = dot(own, weight), average(x, own * weight)
+            squares = squared_norm(jnp.where(own[:, None] > 0, x - mean, 0))
+            return mean, root(divide(dot(own * weight, squares), mass * self.frame.dim)), mass
+
+        return jax.lax.map(for_group, members)
+
 
 def sample_size(rows: Rows, share: float, more: int = 0) -> int:
     """Enough rows to see a group of weight `share` clearly, or `more` of it; all of them if that is nearly as many."""
@@ -117,13 +129,21 @@ def draw(
     return index, jnp.where(jnp.arange(size) < chosen.sum(dtype=float), jnp.maximum(weight[index], step), 0), step
 
 
-@stage("size", "padded")
+@stage("size", "padded", "gaps")
 def take_sample(
-    rows: Rows, share: ArrayLike, sigma: ArrayLike | None, size: int, key: PRNGKeyArray, *, padded: bool
+    rows: Rows,
+    share: ArrayLike,
+    sigma: ArrayLike | None,
+    size: int,
+    key: PRNGKeyArray,
+    *,
+    padded: bool,
+    gaps: bool = False,
 ) -> Sample:
     """The working copy of `rows`. Groups of weight `share` keep their precision.
 
     If `padded`, absent rows round its size up to one of a few, so that later stages are compiled less often.
+    With `gaps`, a row is usable if at most half of its cells are NaN, and those stay NaN.
     """
     rows, sigma = jax.lax.stop_gradient((rows, sigma))
     given = jnp.ones(len(rows.x)) if rows.weight is None else rows.weight
@@ -131,12 +151,16 @@ def take_sample(
     if sigma is not None:
         sound &= jnp.isfinite(sigma) & jnp.greater(sigma, 0)
         sigma = jnp.where(sound, sigma, 1)
-    magnitude, shares, least = _magnitudes(rows.x), given / given.sum(), NEARLY_ALL * share
+    most_missing = jnp.asarray(rows.dim / 2) if gaps else None
+    magnitude, shares, least = _magnitudes(rows.x, most_missing), given / given.sum(), NEARLY_ALL * share
     finite = jnp.where(jnp.isfinite(magnitude), shares, 0)
     unit = _unit(magnitude, finite, least, sigma)
     large, huge = (jnp.sum(jnp.where(magnitude / unit > limit, finite, 0)) for limit in (LARGE, HUGE))
     total, overflowed = jnp.where(sound, given.sum(), jnp.inf), (large >= least) & (huge > 0)
-    frame = Frame(unit, None, total, sound, finite.sum() < least, overflowed, rows.x.shape[1])
+    incomplete = finite.sum() < least
+    if gaps:  # nothing is known of a column that no usable row has
+        incomplete |= jnp.all(jnp.isnan(rows.x) | (finite[:, None] == 0), axis=0).any()
+    frame = Frame(unit, None, total, sound, incomplete, overflowed, rows.x.shape[1], most_missing)
     sigma = None if sigma is None else sigma / unit
 
     if size < len(given):
@@ -146,6 +170,8 @@ def take_sample(
     else:
         (x, weight), index, step = frame.clean(rows.x, given), jnp.arange(size), jnp.zeros(())
     if span_of(frame.dim, size) < frame.dim:
+        if gaps:  # the span needs whole rows
+            x = jnp.where(jnp.isnan(x), jnp.nan_to_num(jnp.nanmean(x, axis=0, where=weight[:, None] > 0)), x)
         # QR errs relative to each row's own length, so huge rows do not blur the others.
         frame = dataclasses.replace(frame, basis=factorise(jnp.linalg.qr, x.T)[0])
     extra = max(bucket(size, 1 if size <= 2048 else 4), 256) - size if padded else 0
@@ -153,10 +179,14 @@ def take_sample(
     return Sample(x, jnp.pad(weight, (0, extra)), jnp.pad(index, (0, extra)), step, sigma, frame)
 
 
-def _magnitudes(x: Float[Array, "rows dim"]) -> Float[Array, " rows"]:
-    """Each row's largest absolute value, or infinity if it has a NaN. Plain reductions, so that `x` is not copied."""
-    x = jax.lax.stop_gradient(x)
-    return jnp.where(jnp.isnan(x.sum(1)), jnp.inf, jnp.maximum(x.max(1), -x.min(1)))
+def _magnitudes(x: Float[Array, "rows dim"], most_missing: Array | None) -> Float[Array, " rows"]:
+    """Each row's largest absolute value, or infinity if it has too many NaN. In blocks, so that `x` is not copied."""
+
+    def for_block(x: Array) -> Array:
+        too_many = jnp.isnan(x).sum(1, dtype=float) > (0 if most_missing is None else most_missing)
+        return jnp.where(too_many, jnp.inf, jnp.where(jnp.isnan(x), 0, jnp.abs(x)).max(1))
+
+    return map_rows(for_block, jax.lax.stop_gradient(x))
 
 
 def _unit(

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxld._core.linalg import HUGE, dot, root, squared_norm
+from jaxld._core.linalg import HUGE, dot, factorise, root, squared_norm
+from jaxld._core.padding import crop
 from jaxld._core.stage import with_standard_promotion
 
 PREFIX = "shape_"  # of the fields' names in a saved result
@@ -55,17 +56,23 @@ class Shapes(eqx.Module):
         axes = jnp.broadcast_to(jnp.eye(rank), (len(self.residuals), rank, rank))
         return dataclasses.replace(self, basis=jnp.zeros((rank, len(self.units))), axes=axes)
 
+    def cropped(self, dim: int) -> "Shapes":
+        """Without the columns past `dim`, which were padding. Any axes that lay in those came last."""
+        rank = min(len(self.basis), dim)
+        basis, axes = crop(crop(self.basis, dim), rank, axis=0), crop(crop(self.axes, rank), rank, axis=-2)
+        return dataclasses.replace(self, units=crop(self.units, dim), basis=basis, axes=axes)
+
     def with_spheres(self, count: int) -> "Shapes":
         """Followed by `count` that are round in these units."""
         variance, rank = 1 / jnp.mean(self.units**2), len(self.basis)
         axes = jnp.concatenate([self.axes, jnp.broadcast_to(jnp.sqrt(variance) * jnp.eye(rank), (count, rank, rank))])
         return dataclasses.replace(self, axes=axes, residuals=jnp.append(self.residuals, jnp.full(count, variance)))
 
-    def normalised(self, dim: int) -> tuple["Shapes", Float[Array, " k"]]:
+    def normalised(self, dim: ArrayLike) -> tuple["Shapes", Float[Array, " k"]]:
         """Scaled to a mean variance of 1 over `dim` columns, of which those that it lacks are round; and by what."""
         scaled = self.basis * self.units
         gram = dot(scaled, scaled.T)
-        across = jnp.maximum(squared_norm(self.units) - jnp.trace(gram), 0) + (dim - len(self.units))
+        across = jnp.maximum(squared_norm(self.units) - jnp.trace(gram), 0) + jnp.maximum(dim - len(self.units), 0)
         sigmas = root((jnp.sum(dot(self.axes, gram) * self.axes, axis=(1, 2)) + self.residuals * across) / dim)
         return dataclasses.replace(
             self, axes=self.axes / sigmas[:, None, None], residuals=self.residuals / sigmas**2
@@ -79,7 +86,7 @@ class Shapes(eqx.Module):
     def log_volumes(self, sigmas: Float[Array, " k"]) -> Float[Array, " k"]:
         """Minus the log densities at the centres."""
         logs = jnp.log(squared_norm(self.axes))  # axes that the basis lacks are the shortest
-        along = logs.sum(1) - (len(self.basis) - self.rank) * logs.min(1, initial=100)
+        along = logs.sum(-1) - (len(self.basis) - self.rank) * logs.min(-1, initial=100)
         sizes = (self.rank + self.residual_dim) * (jnp.log(sigmas) + jnp.log(2 * jnp.pi) / 2)
         return (along + self.residual_dim * jnp.log(self.residuals)) / 2 + sizes + jnp.log(self.units).sum()
 
@@ -142,21 +149,80 @@ def score_rows(
     thresholds: Float[Array, " k"],
     shapes: Shapes | None,
     x: Float[Array, "rows dim"],
+    *,
+    gaps: bool = False,
 ) -> tuple[Float[Array, "k rows"], Bool[Array, "k rows"]]:
-    """Log densities, minus infinity for an unusable row, and whether each row is within each threshold."""
-    finite = jnp.all(jnp.isfinite(x), axis=1)
-    x, dim = jnp.where(finite[:, None], x, 0), x.shape[1]
+    """`score_one` for each Gaussian; minus infinity for a row with infinity or NaN. With `gaps`, half may be NaN."""
+    usable = ~jnp.isinf(x).any(1) & (jnp.isnan(x).sum(1) <= (x.shape[1] // 2 if gaps else 0))
+    x = jnp.where(usable[:, None], x, 0)
 
-    def for_one(k: Array) -> Array:
-        # Direct differences keep their precision at any offset. The clip keeps squares and derivatives finite.
-        limit = jax.lax.stop_gradient(HUGE * sigmas[k])
-        y = jnp.clip(x - means[k], -limit, limit) / sigmas[k]
-        if shapes is None:
-            return squared_norm(y)
-        y = jnp.clip(y / shapes.units, -HUGE, HUGE)
-        return shapes.take(k).distances(squared_norm(y), dot(y, shapes.basis.T))
+    def for_one(k: Array) -> tuple[Array, Array]:
+        return score_one(means[k], sigmas[k], thresholds[k], shapes and shapes.take(k), x, gaps=gaps)
 
-    squares = jax.lax.map(jax.checkpoint(for_one), jnp.arange(len(means))) if len(means) else jnp.zeros((0, len(x)))
-    volumes = dim * (jnp.log(sigmas) + jnp.log(2 * jnp.pi) / 2) if shapes is None else shapes.log_volumes(sigmas)
-    within = finite & (squares <= (thresholds / sigmas)[:, None] ** 2)
-    return jnp.where(finite, -squares / 2 - volumes[:, None], -jnp.inf), within
+    if not len(means):
+        return jnp.zeros((0, len(x))), jnp.zeros((0, len(x)), bool)
+    densities, within = jax.lax.map(jax.checkpoint(for_one), jnp.arange(len(means)))
+    return jnp.where(usable, densities, -jnp.inf), usable & within
+
+
+def score_one(
+    mean: Float[Array, " dim"],
+    sigma: Float[Array, ""],
+    threshold: Float[Array, ""],
+    shape: Shapes | None,
+    x: Float[Array, "rows dim"],
+    *,
+    gaps: bool,
+) -> tuple[Float[Array, " rows"], Bool[Array, " rows"]]:
+    """Each row's log density, and whether it is within the threshold. With `gaps`, NaN cells are integrated out."""
+    missing = jnp.isnan(x) & gaps
+    # Direct differences keep their precision at any offset. The clip keeps squares and derivatives finite.
+    limit = jax.lax.stop_gradient(HUGE * sigma)
+    y = jnp.clip(jnp.where(missing, mean, x) - mean, -limit, limit) / sigma
+    per_cell = jnp.log(sigma) + jnp.log(2 * jnp.pi) / 2
+    if shape is None:
+        squares, volume = squared_norm(y), per_cell * jnp.sum(~missing, axis=1)
+    else:
+        y, volume = jnp.clip(y / shape.units, -HUGE, HUGE), shape.log_volumes(sigma)
+        if gaps:
+            # The distance is least at the expected values, so its derivative does not depend on theirs.
+            fixed = jax.lax.stop_gradient((shape, y))
+            nothing = jnp.zeros_like(y), jnp.zeros(len(y)), jnp.zeros(len(y))
+            expected, lost, cells = jax.lax.cond(missing.any(), lambda: _marginal(*fixed, missing), lambda: nothing)
+            y, volume = y + expected, volume - lost - cells * per_cell
+        squares = shape.distances(squared_norm(y), dot(y, shape.basis.T))
+    return -squares / 2 - volume, squares <= (threshold / sigma) ** 2
+
+
+def _marginal(
+    shape: Shapes, y: Float[Array, "rows dim"], missing: Bool[Array, "rows dim"]
+) -> tuple[Float[Array, "rows dim"], Float[Array, " rows"], Float[Array, " rows"]]:
+    """The missing cells' expected values; the log volume that they take away; and how many dimensions they count as.
+
+    The covariance is r (I + B' E B), for the basis B and the residual r. Its block for the cells that are seen has the
+    same form, so by Woodbury's identity each row needs only one solve of the basis's size.
+    """
+    basis, residual = shape.basis, shape.residuals / shape.residual_weight
+    excess = dot(shape.axes.T, shape.axes) / residual - jnp.eye(len(basis))
+    solve = jax.vmap(lambda row, absent: factorise(_solve_if_incomplete, (basis, excess, row, absent)))
+    coordinates, log_determinant = solve(y, missing)
+
+    logs = jnp.log(squared_norm(shape.axes) / residual)  # axes that the basis lacks are the shortest
+    complete = logs.sum() - (len(basis) - shape.rank) * logs.min(initial=100)
+    along = dot(missing.astype(float), squared_norm(basis.T))  # the cells' share of the basis; the rest is across it
+    across = (missing.sum(1) - along) * shape.residual_weight
+    lost = (complete - log_determinant + along * jnp.log(residual) + across * jnp.log(shape.residuals)) / 2
+    lost += dot(missing.astype(float), jnp.log(shape.units))
+    return jnp.where(missing, dot(coordinates, basis), 0), jnp.where(missing.any(1), lost, 0), along + across
+
+
+def _solve_if_incomplete(problem: tuple[Array, Array, Array, Array]) -> tuple[Array, Array]:
+    """One row's expected coordinates in the basis, and the log determinant of I + E B B' over the cells that it has."""
+    basis, excess, row, absent = problem
+
+    def solve() -> tuple[Array, Array]:
+        factors = jax.scipy.linalg.lu_factor(jnp.eye(len(basis)) + dot(excess, dot(basis * ~absent, basis.T)))
+        coordinates = jax.scipy.linalg.lu_solve(factors, dot(excess, dot(basis, row)))
+        return coordinates, jnp.log(jnp.abs(jnp.diag(factors[0]))).sum()
+
+    return jax.lax.cond(absent.any(), solve, lambda: (jnp.zeros(len(basis)), jnp.zeros(())))

@@ -47,6 +47,7 @@ def stage(*static: str, donate: tuple[str, ...] = (), keep: int = PROGRAMS) -> C
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             named = dict(zip(function.__code__.co_varnames, args, strict=False)) | kwargs
+            named = (function.__kwdefaults__ or {}) | named
             constants = tuple((name, named.pop(name)) for name in static)
             leaves, structure = jax.tree.flatten(named)
             shapes = tuple(leaf.shape if eqx.is_array(leaf) else () for leaf in leaves)

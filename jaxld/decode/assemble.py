@@ -11,10 +11,11 @@ from jaxld._core.linalg import divide, dot, root, rounding
 from jaxld._core.result import Status, first_problem
 from jaxld._core.rows import Rows
 from jaxld._core.sample import FEWEST_INLIERS, Sample
-from jaxld._core.shapes import Shapes, gate
+from jaxld._core.shapes import gate
 from jaxld._core.sharding import replicate
 from jaxld._core.stage import stage
 from jaxld.decode.candidates import Candidates
+from jaxld.decode.proposals import Proposals
 from jaxld.decode.radii import radii_from
 from jaxld.decode.reduction import Entries, leaves_to_keep, without_duplicates
 from jaxld.decode.walk import Forest
@@ -26,12 +27,12 @@ def assemble(
     rows: Rows,
     sample: Sample,
     forest: Forest,
-    proposed: tuple[Entries, Float[Array, " rows"], Shapes] | None,
+    proposed: Proposals | None,
     tails: Tails,
     alpha: ArrayLike,
     length: int,
 ) -> Candidates:
-    """The list, padded to `length`. `proposed` has the search's entries, the weight left over and the shapes."""
+    """The list, padded to `length`. Without `proposed` entries it has only the leaves' own means."""
     frame = sample.frame
 
     def located(entries: Entries) -> Array:
@@ -42,13 +43,13 @@ def assemble(
         leaves, shapes = _leaf_entries(rows, sample, forest, sample.weight), None
         polished = leaves.only(jnp.zeros_like(leaves.valid)).heaviest(1)
     else:
-        polished, unexplained, shapes = proposed
+        polished, shapes = proposed.entries, proposed.shapes
         polished = without_duplicates(polished.heaviest(min(2 * length + 2, len(polished.valid))), limit)
-        leaves = _leaf_entries(rows, sample, forest, unexplained)
+        leaves = _leaf_entries(rows, sample, forest, proposed.unexplained)
     loose = leaves.support > alpha / 4
     listed = located(polished), polished.sigmas, polished.valid
     leaves = leaves.only(leaves_to_keep(*listed, forest.leaves, leaves.valid, loose, limit))
-    everything = jax.tree.map(lambda *parts: jnp.concatenate(parts), polished, leaves)
+    everything = polished.followed_by(leaves)
     entries = _covering_every_guess(everything.heaviest(length), forest)
     blur = rounding(located(entries))
 
@@ -58,6 +59,7 @@ def assemble(
     problems = frame.problems | {
         Status.TOO_FEW_ROWS: too_few,
         Status.NO_GROUP: forest.count == 0,
+        Status.UNMATCHED_TRUSTED: proposed is not None and proposed.unmatched,
         Status.SIZE_TOO_SMALL: everything.valid.sum() > length,
         Status.OUT_OF_STEPS: ~forest.complete | too_wide | jnp.any(forest.real & jnp.isinf(forest.leaves.radius)),
     }
@@ -70,7 +72,7 @@ def assemble(
         valid=entries.valid,
         spreads=jnp.maximum(entries.spreads, blur / frame.dim**0.5 + 1e-12 + 1e-6 * entries.thresholds) * frame.unit,
         thresholds=jnp.maximum(entries.thresholds, 2 * blur) * frame.unit,
-        shapes=shapes and frame.lift_shapes(shapes.with_spheres(1).take(entries.shape)),
+        shapes=shapes and shapes.with_spheres(1).take(entries.shape),
         heavy_tails=jnp.asarray(tails.heavy),
         code=first_problem(problems),
     )

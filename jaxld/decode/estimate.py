@@ -2,25 +2,22 @@
 
 from typing import Any, Literal
 
-import jax
-import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray
 
 from jaxld._core import arguments
 from jaxld._core.keys import own_key
 from jaxld._core.result import warn_unless_ok, with_fields, with_length
 from jaxld._core.rows import read_rows
-from jaxld._core.sample import Sample, take_sample
+from jaxld._core.sample import take_sample
 from jaxld._core.sharding import on_any_mesh
-from jaxld._core.stage import bucket, stage
+from jaxld._core.stage import bucket
 from jaxld.decode.assemble import assemble
 from jaxld.decode.candidates import Candidates, read_trusted, with_trusted_radius
 from jaxld.decode.certification import Settings, confine
 from jaxld.decode.proposals import propose
-from jaxld.decode.selection import without_strays
-from jaxld.fit import search
+from jaxld.search import search
 
-MOST_HINTS = 256  # more trusted rows shrink the radius, but steer no better
+SEARCHED = 0.75  # of alpha, which may be the real rows' very share; a batch may show two deviations less
 
 
 @on_any_mesh
@@ -79,10 +76,8 @@ def list_decode(
     arguments.require_size_if_traced(size, (sample, trusted, key))
     proposed, sigmas = None, sample.guesses
     if polish or sigma is None:
-        hints = None if trusted is None else _as_hints(sample, trusted)
-        groups = search(rows, sample, alpha, key, listing=True, trusted=hints)
-        entries, sigmas, unexplained = propose(sample, groups, alpha, trusted is not None, key)
-        proposed = (entries, unexplained, groups.classes.shapes) if polish else None
+        proposed = propose(rows, sample, search(rows, sample, SEARCHED * alpha, key), alpha, trusted, key)
+        proposed, sigmas = proposed if polish else None, proposed.guesses
 
     forest, model, tree = confine(sample, settings, key, sigmas, compiled=size is not None, progress=progress)
     length = min(size or arguments.LARGEST_SIZE, bucket(4 / alpha + 8))
@@ -92,12 +87,3 @@ def list_decode(
     result = layout.label(with_fields(with_length(result, size), tree=tree), "means")
     warn_unless_ok(result, rows.x, layout.columns)
     return result
-
-
-@stage()
-def _as_hints(sample: Sample, trusted: Float[Array, "rows dim"]) -> Float[Array, "hints span"]:
-    """In working coordinates, and NaN where unusable or stray."""
-    x, weight = sample.frame.clean(jax.lax.stop_gradient(trusted[:MOST_HINTS]), None)
-    x = jnp.where(weight[:, None] > 0, x, jnp.nan)
-    used = without_strays(x, jnp.zeros(()) if sample.sigma is None else sample.sigma)
-    return jnp.where(used[:, None], sample.frame.project(x), jnp.nan)

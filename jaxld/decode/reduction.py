@@ -28,6 +28,9 @@ class Entries(eqx.Module):
     def only(self, valid: Bool[Array, " k"]) -> "Entries":
         return eqx.tree_at(lambda entries: entries.valid, self, valid)
 
+    def followed_by(self, other: "Entries") -> "Entries":
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts), self, other)
+
     def heaviest(self, length: int) -> "Entries":
         """By falling support, cut or padded to `length`."""
         order, valid = heaviest_first(self.support + 2 * self.steered, self.valid, length)
@@ -35,9 +38,9 @@ class Entries(eqx.Module):
 
 
 def without_duplicates(entries: Entries, limit: ArrayLike) -> Entries:
-    """The first `limit` entries, less each union that all but coincides with a group.
+    """The first `limit` entries, less each sphere that all but coincides with a component.
 
-    The groups themselves all stay. Each has its own rows, even where one wide column makes their means seem close.
+    The components themselves all stay. Each has its own rows, even where one wide column makes their means seem close.
     """
     means, is_group = jax.lax.stop_gradient(entries.means), entries.shape >= 0
 

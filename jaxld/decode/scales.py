@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jaxld._core.linalg import Anchored, squared_distances, squared_norm
 from jaxld._core.noise import choose
 from jaxld._core.stats import quantile
-from jaxld.fit import HEAVY
+from jaxld.search import HEAVY
 
 GUESSES = 12
 NEIGHBOURHOODS = 4

@@ -12,7 +12,8 @@ from jaxld._core.noise import choose, noise
 from jaxld._core.sample import span_of
 from jaxld._core.shapes import Shapes
 from jaxld._core.stats import DENSE, average, effective_count, principal_axes, quantile, squares_from
-from jaxld.fit import FLAT, RANK, REACH, shrunk_axes
+
+FLAT = RANK = REACH = shrunk_axes = None
 from jaxld.mean.filter import spectral_filter
 from jaxld.mean.start import first_guess
 from jaxld.mean.units import measure_columns

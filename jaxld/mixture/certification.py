@@ -13,9 +13,9 @@ from jaxld._core.shapes import Shapes
 from jaxld._core.sharding import on_any_mesh
 from jaxld._core.stage import stage
 from jaxld._core.stats import chi_square_bound, quantile
-from jaxld.fit import SLACK
 from jaxld.multifilter import Subset, Tails, spectral_check
 
+WIDER = 1.25  # times its component's spread: the bound on a Gaussian's that `certify` states and assumes
 FACES = 64  # a cell has a face towards each of its nearest components
 DEPTHS = (0.25, 0.5, 1.0, 2.0)  # of the layers inside a cell's boundary whose rows are counted
 EVENTS = 3  # the mean, the layers and the spectrum share the failure probability
@@ -37,7 +37,7 @@ def component_radii(
 ) -> Float[Array, " k"]:
     """Infinite for padding, which has zero weight. A row with NaN or infinity is in no cell."""
     means, sigmas, thresholds, shapes, x = jax.lax.stop_gradient((means, sigmas, thresholds, shapes, x))
-    length, finite, units = len(means), jnp.isfinite(x).all(1), SLACK * sigmas
+    length, finite, units = len(means), jnp.isfinite(x).all(1), WIDER * sigmas
     chance = failure_probability / (EVENTS * length)
 
     def whiten(k: Array, offsets: Array) -> Array:

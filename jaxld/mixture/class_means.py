@@ -10,8 +10,8 @@ from jaxld._core.sample import Sample
 from jaxld._core.shapes import gate, score_rows
 from jaxld._core.stage import stage
 from jaxld._core.stats import moments, widest_spread
-from jaxld.fit import SLACK, Averages
 from jaxld.mean.filter import spectral_filter
+from jaxld.search import SLACK, Averages
 
 FILTERED = 0.25  # of a class's rows at most
 

@@ -1,6 +1,5 @@
 """`learn_mixture`: the search's heavy groups, as a model in the caller's units."""
 
-import functools
 from typing import Any, Literal
 
 import jax
@@ -11,17 +10,18 @@ from tqdm import tqdm
 from jaxld._core import arguments
 from jaxld._core.keys import own_key
 from jaxld._core.linalg import root, rounding
-from jaxld._core.result import Status, first_problem, heaviest_first, warn_unless_ok, with_length
+from jaxld._core.padding import crop, pad_table
+from jaxld._core.result import Status, first_problem, heaviest_first, warn_unless_ok, with_fields, with_length
 from jaxld._core.rows import read_rows
 from jaxld._core.sample import Sample, sample_size, span_of, take_sample
 from jaxld._core.shapes import gate
 from jaxld._core.sharding import on_any_mesh, replicate
-from jaxld._core.stage import bucket, stage
-from jaxld.fit import FEWEST, HEAVY, SLACK, Averages, Gaussians, batch_size, search
-from jaxld.mixture.learner import learn_spheres, spheres_within
+from jaxld._core.stage import stage
+from jaxld.mixture.learner import learn_spheres
 from jaxld.mixture.model import Mixture, SphericalMixture
 from jaxld.mixture.subspace import subspace_rank
 from jaxld.multifilter.spectral import check_degree
+from jaxld.search import FEWEST_ROWS, HEAVY, MOST_COMPONENTS, SLACK, Averages, Found, batch_size, search
 
 
 @on_any_mesh
@@ -43,14 +43,16 @@ def learn_mixture(
 
     Args:
         x: rows, as an array of shape (rows, dim) or (rows,), or a pytree of arrays with a common leading axis.
+            NaN marks a missing cell, and the search uses the row's other cells if they are at least half.
         min_weight: a lower bound on a component's share of all rows, at least 0.0001.
         key: a JAX random key.
-        num_components: return exactly this many, even where they overlap. By default density valleys decide.
+        num_components: return exactly this many, at most 4,096, even where they overlap. By default, groups whose union
+            is log-concave are one component.
         covariance: "auto" gives a `Mixture`, whose components have as much shape as their rows can show. "spherical"
             gives a `SphericalMixture` of the same groups.
         sigma: an upper bound on a component's standard deviation in any direction. Lengths are then Euclidean. By
             default each component has its own scale, and each column its own unit.
-        degree: of the polynomials that the multifilter trees use; 1 by default.
+        degree: of the polynomials that the paper's learner uses; 1 by default. The search uses none.
         size: pad the components to this length, at most 100,000, as `jnp.unique` does. Needed under `jit`, `vmap`
             and `scan`.
         sample_weight: relative weights of the rows; zero means absent.
@@ -63,60 +65,64 @@ def learn_mixture(
     count = arguments.optional_count("num_components", num_components)
     if covariance not in ("auto", "spherical"):
         raise ValueError(f'covariance must be "auto" or "spherical", not {covariance!r}.')
-    key = own_key(key)
-    (rows, layout), spherical = read_rows(x, sample_weight, share), covariance == "spherical"
-    if count is not None and count > len(rows.x):
-        raise ValueError(f"num_components={count} is more than the {len(rows.x)} rows.")
-    kept_rows = batch_size(len(rows.x), share) if polish else sample_size(rows, share)
-    span = span_of(rows.x.shape[1], kept_rows)
+    if count is not None and count > MOST_COMPONENTS:
+        raise ValueError(f"num_components may be at most {MOST_COMPONENTS:,}, not {count:,}.")
+    (given, layout), key = read_rows(x, sample_weight, share), own_key(key)
+    length, dim = given.x.shape
+    if count is not None and count > length:
+        raise ValueError(f"num_components={count} is more than the {length} rows.")
+    rows = pad_table(given) if polish and span_of(dim, length) == dim else given
+    kept_rows = batch_size(len(rows.x), share, count) if polish else sample_size(rows, share)
+    span = span_of(dim, kept_rows)
     check_degree(degree or 1, span if polish else subspace_rank(share, span))
-
-    sample = take_sample(rows, share, sigma, kept_rows, key, padded=True)
+    sample = take_sample(rows, share, sigma, kept_rows, key, padded=True, gaps=polish)
     arguments.require_size_if_traced(size, (sample, key))
-    driver = {"compiled": size is not None, "progress": progress}
+
     if polish:
-        audit = None if count else functools.partial(spheres_within, share, degree or 1, key, **driver)
-        options = {"count": count, "spherical": spherical, "audit": audit}
-        with tqdm(desc="learn_mixture", total=4, unit=" stages", disable=not progress or bool(size)) as bar:
-            groups = search(rows, sample, share, key, on_stage=bar.update, **options)
-        averages, crowded, classes = groups.averages, groups.crowded, groups.classes
+        with tqdm(desc="learn_mixture", total=1, unit=" search", disable=not progress or bool(size)) as bar:
+            found = search(rows, sample, share, key, count)
+            bar.update()
+        averages, crowded = found.averages, found.crowded
     else:
-        (averages, crowded), classes = learn_spheres(rows, sample, share, degree or 1, key, **driver), None
-    length = min(size or arguments.LARGEST_SIZE, count or bucket(1 / (HEAVY * share)))
-    result = _assemble(sample, averages, classes, crowded, share, count, spherical, length)
-    result = layout.label(with_length(result, size), "means")
-    warn_unless_ok(result, rows.x, layout.columns)
+        found = None
+        averages, crowded = learn_spheres(rows, sample, share, degree or 1, key, compiled=bool(size), progress=progress)
+
+    slots = min(size or arguments.LARGEST_SIZE, len(averages.mass))
+    result = _assemble(sample, averages, found, crowded, share, rows.dim, count, covariance == "spherical", slots)
+    result = layout.label(_with_columns(with_length(result, size), dim), "means")
+    warn_unless_ok(result, given.x, layout.columns)
     return result
 
 
-@stage("count", "spherical", "length")
+@stage("count", "spherical", "slots")
 def _assemble(
     sample: Sample,
     averages: Averages,
-    classes: Gaussians | None,
+    found: Found | None,
     crowded: Array,
     share: ArrayLike,
+    dim: ArrayLike,
     count: int | None,
     spherical: bool,
-    length: int,
+    slots: int,
 ) -> Mixture | SphericalMixture:
-    """`classes` are the search's, if it ran."""
+    """The heavy groups as a model in the caller's units. `found` is the search's answer, if it ran."""
     frame, (means, variances, mass) = sample.frame, averages
     component = mass >= HEAVY * share
-    if classes is None:
-        thresholds = jax.lax.stop_gradient(jnp.maximum(root(gate(frame.dim) * variances), 2 * rounding(means) + 1e-12))
+    if found is None:
+        thresholds = jax.lax.stop_gradient(jnp.maximum(root(gate(dim) * variances), 2 * rounding(means) + 1e-12))
         component &= jnp.sum(mass[None] > mass[:, None], axis=1) < (count or len(mass))
     else:
-        thresholds = classes.thresholds
+        thresholds = found.euclidean_thresholds(dim) if spherical else found.components.thresholds
         component = (jnp.arange(len(mass)) < count) & (mass > 0) if count else component
     if sample.sigma is not None:
         component &= variances <= (SLACK * sample.sigma) ** 2
-    order, valid = heaviest_first(mass, component, length)
+    order, valid = heaviest_first(mass, component, slots)
     mass, thresholds = jnp.where(valid, mass[order], 0), thresholds[order]
     problems = frame.problems | {
-        Status.TOO_FEW_ROWS: jnp.sum(sample.weight > 0, dtype=float) < FEWEST,
+        Status.TOO_FEW_ROWS: jnp.sum(sample.weight > 0, dtype=float) < FEWEST_ROWS,
         Status.NO_GROUP: ~component.any(),
-        Status.SIZE_TOO_SMALL: component.sum() > length,
+        Status.SIZE_TOO_SMALL: component.sum() > slots,
         Status.WRONG_COUNT: count is not None and component.sum() != count,
         Status.OUT_OF_STEPS: crowded,
     }
@@ -127,8 +133,14 @@ def _assemble(
         "valid": valid,
         "thresholds": thresholds * frame.unit,
         "outlier_fraction": jnp.maximum(1 - mass.sum(), 0),
+        "non_gaussianity": found and found.components.non_gaussianity[order],
         "code": first_problem(problems),
     }
-    if spherical or classes is None:
+    if spherical or found is None:
         return replicate(SphericalMixture(*parameters, **fields), sample.x)
-    return replicate(Mixture(*parameters, shapes=frame.lift_shapes(classes.shapes.take(order)), **fields), sample.x)
+    return replicate(Mixture(*parameters, shapes=found.components.shapes.take(order), **fields), sample.x)
+
+
+def _with_columns(model: Mixture | SphericalMixture, dim: int) -> Mixture | SphericalMixture:
+    """Without the columns that were padding."""
+    return with_fields(model, means=crop(model.means, dim), shapes=model.shapes and model.shapes.cropped(dim))

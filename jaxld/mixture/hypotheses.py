@@ -11,11 +11,12 @@ from jaxld._core.shapes import gate
 from jaxld._core.stage import stage
 from jaxld._core.stats import average, squares_from, widest_spread
 from jaxld.decode.walk import Forest
-from jaxld.fit import HEAVY
 from jaxld.multifilter.preference import LEAST_KEPT
+from jaxld.search import HEAVY
 
 GUESSES = 16
 OCTAVES = 80  # of a variance, to each side of the working unit
+STRETCH = 2.0  # times its mean spread: junk may stretch a hypothesis so far, and a second component goes further
 RISING = 1.2  # below its own scale, a Gaussian's pairs grow by at least the root of two from one octave to the next
 
 
@@ -40,14 +41,11 @@ def guess_from_pairs(sample: Sample, share: ArrayLike, probes: int, key: PRNGKey
 
 
 @stage()
-def cluster(
-    sample: Sample, forest: Forest, share: ArrayLike, stretch: ArrayLike, key: PRNGKeyArray
-) -> Int[Array, " rows"]:
+def cluster(sample: Sample, forest: Forest, share: ArrayLike, key: PRNGKeyArray) -> Int[Array, " rows"]:
     """Each row's class of hypotheses, numbered from zero; -1 for none.
 
     Tightest first, a leaf founds a class if the rows that are left in it look like one whole, heavy sphere. The class
-    takes every row around it, so that an equivalent hypothesis finds no support. A sphere may be `stretch` times
-    as wide in one direction as it is across that.
+    takes every row around it, so that an equivalent hypothesis finds no support.
     """
     x, dim = sample.x, sample.x.shape[1]
     order = jnp.argsort(jnp.where(forest.real, forest.leaves.sigma, jnp.inf))
@@ -62,7 +60,7 @@ def cluster(
             around = (free > 0) & (squares <= gate(dim) * variance)
             spread = widest_spread(x, own, jnp.where(own > 0, 0, 1), 1, dim, key)
             across = (dim * variance - spread.seen[0] ** 2) / (dim - 1) if dim > 1 else variance
-            is_round = spread.least[0] <= stretch * root(across)
+            is_round = spread.least[0] <= STRETCH * root(across)
             is_whole = LEAST_KEPT * jnp.sum(free, where=around) <= own.sum()
             return jnp.where(around & is_round & is_whole, label.max() + 1, label)
 

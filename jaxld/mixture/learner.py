@@ -3,26 +3,20 @@
 import dataclasses
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, PRNGKeyArray
 
 from jaxld._core.keys import Draw
 from jaxld._core.linalg import dot
 from jaxld._core.rows import Rows
 from jaxld._core.sample import Sample
-from jaxld._core.stage import bucket, is_traced, stage
-from jaxld.decode.audit import failing_scales
+from jaxld._core.stage import bucket, stage
 from jaxld.decode.forest import grow_forest, plant, tails_of
-from jaxld.decode.scales import GUESSES, ladder
-from jaxld.fit import HEAVY, Averages
 from jaxld.mixture.class_means import class_means
 from jaxld.mixture.hypotheses import cluster, guess_from_pairs
 from jaxld.mixture.subspace import Subspace, find_subspace
+from jaxld.search import HEAVY, Averages
 
 MOST_PROBES = 4096
-UNFILTERED = 2.0  # times its mean spread: junk may stretch a hypothesis so far, and a second component goes further
-PLAIN = 1.5  # the same where no filter follows: the stub of a trail stays in a leaf, and a skewed class is longer
 
 
 def learn_spheres(
@@ -35,47 +29,11 @@ def learn_spheres(
         guesses = guess_from_pairs(reduced, share, min(bucket(32 / share), MOST_PROBES), keys[1])
     else:
         guesses = sample.guesses
-    label, complete = _classes(
-        reduced, guesses, share, UNFILTERED, degree, keys[2], compiled=compiled, progress=progress
-    )
-    return class_means(rows, sample, reduced, label, bucket(1 / (HEAVY * share)), keys[3]), ~complete
-
-
-def spheres_within(
-    share: float, degree: int, key: PRNGKeyArray, sample: Sample, label: Int[Array, " rows"], slots: int, **driver: bool
-) -> Int[Array, " rows"] | None:
-    """The same learner, on those of the search's groups that fail their check: each row's class, or -1.
-
-    None if no group fails, so that the trees need not even be compiled.
-    """
-    scales = failing_scales(sample, label, share, slots, key)
-    if not is_traced(scales) and np.isinf(scales).all():
-        return None
-    return _classes(*_suspects(sample, label, scales), share, PLAIN, degree, key, **driver)[0]
-
-
-@stage()
-def _suspects(sample: Sample, label: Array, scales: Float[Array, " slots"]) -> tuple[Sample, Float[Array, " guesses"]]:
-    weight = jnp.where(jnp.append(scales, jnp.inf)[label] < jnp.inf, sample.weight, 0)
-    return dataclasses.replace(sample, weight=weight), ladder(scales, GUESSES)
-
-
-def _classes(
-    sample: Sample,
-    guesses: Array,
-    share: float,
-    stretch: float,
-    degree: int,
-    key: PRNGKeyArray,
-    *,
-    compiled: bool,
-    progress: bool,
-) -> tuple[Int[Array, " rows"], Bool[Array, ""]]:
-    """List decoding at each guess, then each row's class of hypotheses; and whether every tree was finished."""
-    tails = tails_of(sample, HEAVY * share, 1e-3, False)
-    roots = plant(sample, guesses, tails, share, key)
-    forest = grow_forest(sample, roots, tails, share, degree, key, compiled=compiled, progress=progress)[0]
-    return cluster(sample, forest, share, stretch, key), forest.complete
+    tails = tails_of(reduced, HEAVY * share, 1e-3, False)
+    roots = plant(reduced, guesses, tails, share, keys[2])
+    forest = grow_forest(reduced, roots, tails, share, degree, keys[2], compiled=compiled, progress=progress)[0]
+    label = cluster(reduced, forest, share, keys[2])
+    return class_means(rows, sample, reduced, label, bucket(1 / (HEAVY * share)), keys[3]), ~forest.complete
 
 
 @stage()

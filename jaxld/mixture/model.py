@@ -27,6 +27,7 @@ class _Model(Result):
     valid: Bool[Array, " components"]
     thresholds: Float[Array, " components"]
     outlier_fraction: Float[Array, ""]
+    non_gaussianity: Float[Array, " components"] | None
     code: Int[Array, ""]
     shapes: Shapes | None = eqx.field(repr=False)
     columns: tuple[str, ...] = column_names()
@@ -40,6 +41,7 @@ class _Model(Result):
         valid: ArrayLike | None = None,
         thresholds: ArrayLike | None = None,
         outlier_fraction: ArrayLike = 0.0,
+        non_gaussianity: ArrayLike | None = None,
         code: ArrayLike = Status.OK,
         columns: Any = (),
     ) -> None:
@@ -66,20 +68,25 @@ class _Model(Result):
             jnp.sqrt(gate(dim)) * self.sigmas if thresholds is None else for_each("thresholds", thresholds)
         )
         self.outlier_fraction = jnp.asarray(outlier_fraction, float)
+        self.non_gaussianity = None if non_gaussianity is None else for_each("non_gaussianity", non_gaussianity)
         self.code = jnp.asarray(code, int)
         self.shapes, self.columns = None, tuple(columns) or layout.columns
         require_float32_resolves(split(means)[0], lambda: column_deviations(sigmas, None))
 
     def predict(self, x: Any) -> Int[Array, " rows"]:
-        """Each row's likeliest component among those whose threshold it is within; -1 for junk."""
+        """Each row's likeliest component among those whose threshold it is within; -1 for junk.
+
+        Here and in the two methods below, a row with NaN is judged by its other cells. One with infinity, or with most
+        of its cells NaN, is unusable.
+        """
         return for_each_row(_predict, self._arrays, rows_like(x, self.means, self.columns))
 
     def responsibilities(self, x: Any) -> Float[Array, "rows components"]:
-        """Each row's posterior over the components, junk or not. A row with NaN or infinity gets zeros."""
+        """Each row's posterior over the components, junk or not. An unusable row gets zeros."""
         return for_each_row(_responsibilities, self._arrays, rows_like(x, self.means, self.columns))
 
     def log_prob(self, x: Any) -> Float[Array, " rows"]:
-        """The log density of the components' mixture. A row with NaN or infinity gets minus infinity."""
+        """The log density of the components' mixture. An unusable row gets minus infinity."""
         return for_each_row(_log_prob, self._arrays, rows_like(x, self.means, self.columns))
 
     def sample(self, key: PRNGKeyArray, count: int) -> PyTree[Float[Array, "count ..."]]:
@@ -126,6 +133,9 @@ class SphericalMixture(_Model):
         thresholds: the distance past which a row is junk to each component. By default, five deviations of a
             Gaussian's squared distance, or 1.5 times its mean if that is more.
         outlier_fraction: the share of the data that no component explains.
+        non_gaussianity: how far each component's rows are from one Gaussian, by their skewness and kurtosis. It is
+            zero within chance, about 0.2 for two classes 3 sigma apart, and more for a skewed class. None unless the
+            search made the fit.
         columns: the labels of the data frame that was fitted, by which later frames are read.
     """
 
@@ -156,7 +166,7 @@ class Mixture(_Model):
 
 def _score(model: _Model, x: Array) -> tuple[Float[Array, "k rows"], Bool[Array, "k rows"]]:
     present = model.weights > 0
-    densities, within = score_rows(model.means, model.sigmas, model.thresholds, model.shapes, x)
+    densities, within = score_rows(model.means, model.sigmas, model.thresholds, model.shapes, x, gaps=True)
     log_weights = jnp.where(present, jnp.log(jnp.where(present, model.weights, 1)), -jnp.inf)
     return densities + log_weights[:, None], within
 

@@ -1,0 +1,62 @@
+"""Junk without a shape, which competes with the groups for every row: scattered far and wide, or uniform in a box."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax.scipy.special import gammaln
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from jaxld._core.linalg import divide, dot, squared_norm
+from jaxld.search.table import RANK, Table
+
+KINDS = 2  # scattered, and uniform
+SCATTERED = 0.01  # of the rows are taken to be. Where such junk lies, it wins by far more than any prior.
+DECADES = 6  # over which its distances range; over fewer it would mimic a group
+SLABS = 10  # into which each column's range is cut
+NEARLY_UNIFORM = 0.1  # of Neyman's statistic; a Gaussian that fills the range has over 0.3
+
+
+class Background(NamedTuple):
+    log_radius: Float[Array, " rows"]  # from the median, and no less than a typical row's
+    total: Float[Array, ""]  # the table's evidence
+    log_volume: Float[Array, ""]  # of the bounding box
+    most_uniform: Float[Array, ""]  # rows that uniform junk can have
+
+    @classmethod
+    def of(cls, table: Table) -> "Background":
+        log_radius = jnp.log(squared_norm(table.y - table.median) + 1e-24) / 2
+        typical = divide(dot(table.evidence, log_radius), table.evidence.sum())
+
+        # In more columns a box would win rows of real groups by knowing each column's range, as no sphere does.
+        low, sides = table.y.min(0), jnp.ptp(table.y, axis=0)
+        boxed = (table.dim <= RANK) & table.varies.any()
+        log_volume = jnp.where(boxed, jnp.sum(jnp.log(sides), where=table.varies), jnp.inf)
+
+        # Uniform junk has its share of every slab, so the emptiest bounds it. This keeps a flat class from the box.
+        slab = jnp.minimum(jnp.floor(SLABS * (table.y - low) / sides), SLABS - 1)
+        counts = jnp.stack([dot(table.evidence, (slab == j).astype(float)) for j in range(SLABS)])
+        most_uniform = SLABS * jnp.min(counts, where=table.varies, initial=len(slab)) + 1
+        return cls(jnp.maximum(log_radius, typical), table.evidence.sum(), log_volume, most_uniform)
+
+    def scores(self, dim: Array, uniform_rows: ArrayLike) -> Float[Array, "kinds rows"]:
+        """Log count times density. Scattered junk is uniform in direction and in log distance, in `dim` dimensions."""
+        log_surface = math.log(2) + dim / 2 * math.log(math.pi) - gammaln(dim / 2)
+        scattered = jnp.log(SCATTERED * self.total / math.log(10**DECADES)) - log_surface - dim * self.log_radius
+        uniform = jnp.log(jnp.clip(uniform_rows, 0.1, self.most_uniform)) - self.log_volume
+        return jnp.stack([scattered, jnp.broadcast_to(uniform, scattered.shape)])
+
+
+def fills_the_box(x: Float[Array, "rows dim"], members: Float[Array, "k rows"]) -> Bool[Array, " k"]:
+    """Whether each group is uniform over the range of all the groups, as junk can be and no class is.
+
+    This finds uniform junk where there are too many columns for its density to. It is Neyman's smooth test: on a
+    uniform column, the Legendre polynomials of degrees 1 to 4 average zero.
+    """
+    used = members.any(0)[:, None] & ~jnp.isnan(x)
+    low, high = jnp.where(used, x, jnp.inf).min(0), jnp.where(used, x, -jnp.inf).max(0)
+    u = 2 * (x - low) / (high - low) - 1
+    legendre = [u, (3 * u**2 - 1) / 2, (5 * u**3 - 3 * u) / 2, (35 * u**4 - 30 * u**2 + 3) / 8]
+    orthonormal = [jnp.where(used & (high > low), math.sqrt(2 * i + 3) * p, 0) for i, p in enumerate(legendre)]
+    sums = dot(members, jnp.concatenate(orthonormal, axis=1))
+    return squared_norm(sums) < NEARLY_UNIFORM * jnp.sum(high > low) * members.sum(1) ** 2

@@ -1,0 +1,81 @@
+"""The search's Gaussians in the sample's own coordinates, each with the distance past which a row is junk to it."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from jaxld._core.linalg import divide, dot, factorise, root, squared_norm
+from jaxld._core.shapes import Shapes, gate
+from jaxld.search.gaussians import Fit, for_live_slots
+from jaxld.search.space import Projection, Space
+from jaxld.search.table import RANK, Table
+
+CONSTANT = 1e-3  # the unit of a constant column beside the others', so that a row which differs there is junk
+CORE = 2.5  # deviations of the squared distance; the background takes no row within them
+
+
+class Components(NamedTuple):
+    """Covariances are `sigmas` squared times `shapes`. Free slots have zero mass."""
+
+    centres: Float[Array, "k dim"]
+    sigmas: Float[Array, " k"]
+    thresholds: Float[Array, " k"]  # Mahalanobis distances times `sigmas`
+    mass: Float[Array, " k"]  # as a multiple of the least weight of a component
+    non_gaussianity: Float[Array, " k"]
+    shapes: Shapes
+
+
+def components_of(
+    table: Table, projection: Projection, space: Space, fit: Fit, label: Int[Array, " rows"], dim: ArrayLike
+) -> Components:
+    """`label` is past the last slot for junk, and `dim` is the number of the caller's columns."""
+    gaussians, active = fit.gaussians, projection.active
+    alive, own = gaussians.count > 0, (label == jnp.arange(len(fit.members))[:, None]) & (table.mass > 0)
+    centres = table.origin + divide(dot(fit.members, table.y), fit.members.sum(1, keepdims=True)) * table.units
+
+    def describe(k: Array) -> tuple[Array, Array]:
+        factor = jnp.where(active[:, None] & active, dot(space.factor, gaussians.factor[k]), 0)
+        vectors, deviations, _ = factorise(jnp.linalg.svd, factor)
+        axes = vectors.T * jnp.maximum(deviations, 1e-6 * deviations[0])[:, None]
+        views = jnp.concatenate([projection.along, dot(projection.along, vectors)], axis=1)
+        return axes, _non_gaussianity(views, fit.members[k], jnp.tile(active, 2))
+
+    identities = jnp.broadcast_to(jnp.eye(len(active)), gaussians.factor.shape)
+    axes, non_gaussianity = for_live_slots(describe, alive, (identities, jnp.zeros(len(alive))))
+
+    # Directions in which no row varies get one variance in all components, so that they favour none.
+    log_variances = jnp.log(squared_norm(axes).sum(1) / projection.rank + 1e-24)
+    common = jnp.exp(divide(dot(gaussians.count, log_variances), gaussians.count.sum()))
+    across = jnp.maximum(table.dim + jnp.maximum(dim - len(table.units), 0) - RANK, 1)  # its true dimension
+    shapes, sigmas = Shapes(
+        units=jnp.where(table.varies, table.units, CONSTANT),
+        basis=projection.basis,
+        axes=jnp.where(active[:, None], axes, jnp.sqrt(common) * identities),
+        residuals=jnp.where(space.across_dim > 0, gaussians.across_variance / across, common),
+        residual_dim=space.across_dim,
+        residual_weight=jnp.where(space.across_dim > 0, space.across_dim / across, 1),
+    ).normalised(dim)
+
+    # The threshold lies between a component's farthest member and the nearest row that it lost to the background.
+    lost = (table.mass > 0) & (gaussians.scores < fit.junk_score) & (gaussians.scores >= gaussians.scores.max(0))
+    farthest = jnp.max(gaussians.distances, axis=1, where=own, initial=0)
+    nearest = jnp.min(gaussians.distances, axis=1, where=lost, initial=jnp.inf)
+    between = jnp.clip((farthest + nearest) / 2, gate(space.dim, CORE), gate(space.dim))
+    thresholds = jnp.sqrt(jnp.maximum(between, 1.01 * farthest)) * sigmas
+    mass = jnp.where(alive, jnp.sum(own * table.mass, axis=1), 0)
+    return Components(centres, sigmas, thresholds, mass, non_gaussianity, shapes)
+
+
+def _non_gaussianity(
+    views: Float[Array, "rows views"], members: Float[Array, " rows"], active: Bool[Array, " views"]
+) -> Float[Array, ""]:
+    """The largest length, in any view, of the third and fourth Hermite moments, which are zero for a Gaussian."""
+    shares = divide(members, members.sum())
+    offsets = jnp.where(shares[:, None] > 0, views - dot(shares, views), 0)
+    u = jnp.clip(divide(offsets, root(dot(shares, offsets**2))), -1e4, 1e4)
+    squares = dot(shares, u**3) ** 2 / 6 + (dot(shares, u**4) - 3) ** 2 / 24
+    # For a Gaussian, the count times each square is about chi-square with two degrees of freedom.
+    by_chance = 2 * math.log(20 * len(active)) / members.sum()
+    return root(jnp.max(squares, where=active, initial=0) - by_chance)

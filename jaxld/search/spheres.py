@@ -1,0 +1,146 @@
+"""Step 2: cover the rows with many small spherical Gaussians, by hard EM.
+
+Each row is scored with itself left out of its own sphere, so a sphere survives only if it predicts new rows. A sphere's
+prior is its count, so the larger of two spheres on one Gaussian drains the other, and none has to be pruned. Between
+rounds of EM, empty slots are seeded on the neighbourhoods of poorly explained rows.
+
+Labels number the slots, of which the first `KINDS` are the background's.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from jaxld._core.blocks import sum_by_label
+from jaxld._core.linalg import Anchored, dot, peak, rounding, squared_distances, squared_norm
+from jaxld._core.noise import noise
+from jaxld.search.background import KINDS, Background
+from jaxld.search.table import Table
+from jaxld.search.units import first_units, scales_within
+
+ROUNDS = 6  # of seeding
+STEPS, LAST_STEPS = 4, 10  # of EM after each round, and after the last
+FEWEST_ROWS = 3  # in a sphere: with one left out, the others must still show a spread
+SEED_ROWS = 4, 48  # few rows find a clump of junk, and many see through the noise of many columns
+GIVEN_UNITS_LEAD = 0.2  # nats for each row by which they must win, so that the answer seldom depends on the units
+UNIFORM_HEAD_START = 0.3  # of the most that uniform junk can be; from nothing, hard EM would never let it grow
+
+
+class Spheres(NamedTuple):
+    counts: Float[Array, " slots"]
+    centres: Float[Array, "slots dim"]
+    scatter: Float[Array, " slots"]  # the sum of squared distances from the centre
+
+
+class Cover(NamedTuple):
+    table: Table  # in the units that were learned, and with its missing cells filled from the spheres
+    label: Int[Array, " rows"]
+    likelihood: Float[Array, ""]  # for each row
+
+
+class _Assignment(NamedTuple):
+    label: Int[Array, " rows"]
+    score: Float[Array, " rows"]
+    offsets: Float[Array, "rows dim"]  # from the centre that each row had before
+
+
+def cover_with_spheres(table: Table, learn_units: ArrayLike, slots: int, key: PRNGKeyArray) -> Cover:
+    """The likelier cover, of those that start from standardised columns and from the given units."""
+    start = first_units(table, learn_units)
+    one_sphere = Cover(table, jnp.full(len(table.y), KINDS), jnp.full((), -jnp.inf, float))
+
+    def one_round(turn: Array, cover: Cover) -> Cover:
+        table, last = cover.table, turn == ROUNDS
+        rows = Anchored.at(table.median, table.y)
+        found = _hard_em(table, rows, cover.label, slots, jnp.where(turn == 0, 1, jnp.where(last, LAST_STEPS, STEPS)))
+        label = jnp.where(last, found.label, _seed(table, rows, found, slots, noise(key, table.mass.shape, 3 + turn)))
+        filled = jnp.where(table.missing, table.y - found.offsets, table.y)  # with the sphere's centre
+        scales = scales_within(found.offsets, table.evidence * (found.label >= KINDS), table.varies)
+        table = table._replace(y=filled).rescaled(jnp.where(start.learns & (turn > 0) & ~last, scales, 1))
+        return Cover(table, label, dot(table.evidence, found.score) / table.evidence.sum())
+
+    def attempt(number: Array, best: Cover) -> Cover:
+        first = one_sphere._replace(table=table.rescaled(jnp.where(number == 0, start.standardising, 1)))
+        cover = jax.lax.fori_loop(0, ROUNDS + 1, one_round, first)
+        wins = (number == 0) | (cover.likelihood > best.likelihood + GIVEN_UNITS_LEAD)
+        return jax.lax.cond(wins, lambda: cover, lambda: best)
+
+    return jax.lax.fori_loop(0, 1 + start.differs, attempt, one_sphere)
+
+
+def fit_spheres(
+    rows: Anchored,
+    evidence: Float[Array, " rows"],
+    label: Int[Array, " rows"],
+    slots: int,
+    dim: Array,
+    most_prior: ArrayLike,
+) -> tuple[Spheres, Float[Array, "slots rows"]]:
+    """The spheres of these labels, and every row's log prior times density under each. This costs a step of k-means.
+
+    A sphere's prior stops growing at `most_prior` rows, or one sphere would swallow classes that overlap.
+    """
+    sums = sum_by_label(evidence[:, None] * jnp.c_[rows.points, jnp.ones_like(evidence)], label, slots)
+    centres = sums[:, :-1] / (sums[:, -1:] + 1e-9)
+    own_squares = squared_norm(rows.points - centres[label])
+    scatter = sum_by_label(evidence * own_squares, label, slots)
+    alive, counts, blur = sums[:, -1] >= FEWEST_ROWS, jnp.maximum(sums[:, -1], FEWEST_ROWS), rounding(centres)
+
+    def predictive(count: Array, scatter: Array, blur: Array) -> tuple[Array, Array]:
+        """A new row at squared distance s scores `height - slope * s`."""
+        variance = (scatter / (count - 1) + blur**2 + 1e-24) / dim
+        variance *= (1 + 1 / count) * (1 + 2 / (dim * (count - 1)))  # for the errors of the mean and of itself
+        log_prior = jnp.log(jnp.minimum(count, most_prior)) - 4 / count  # a handful of rows can be close by chance
+        return log_prior - dim / 2 * jnp.log(2 * jnp.pi * variance), 0.5 / variance
+
+    height, slope = predictive(counts, scatter, blur)
+    squares = squared_distances(centres, rows, jnp.where(alive, 64 * scatter / counts, jnp.inf))  # to a few percent
+    scores = height[:, None] - slope[:, None] * squares
+
+    # Without the row, its sphere's centre is farther from it by the factor `growth`.
+    growth = counts[label] / (counts[label] - evidence)
+    others_scatter = jnp.maximum(scatter[label] - evidence * growth * own_squares, 1e-3 * scatter[label])
+    height, slope = predictive(counts[label] - evidence, others_scatter, blur[label])
+    scores = jnp.where(label == jnp.arange(slots)[:, None], height - slope * own_squares * growth**2, scores)
+    return Spheres(sums[:, -1], centres, scatter), jnp.where(alive[:, None], scores, -jnp.inf)
+
+
+def _hard_em(table: Table, rows: Anchored, label: Int[Array, " rows"], slots: int, steps: Array) -> _Assignment:
+    background, slot = Background.of(table), jnp.arange(slots)[:, None]
+
+    def step(_: Array, last: _Assignment) -> _Assignment:
+        spheres, scores = fit_spheres(rows, table.evidence, last.label, slots, table.dim, table.least_rows)
+        scattered, uniform = background.scores(
+            table.dim, spheres.counts[1] + UNIFORM_HEAD_START * background.most_uniform
+        )
+        score, label = peak(jnp.where(slot == 0, scattered, jnp.where(slot == 1, uniform, scores)))
+        return _Assignment(label, score, table.y - spheres.centres[last.label])
+
+    return jax.lax.fori_loop(0, steps, step, _Assignment(label, table.mass, table.y))
+
+
+def _seed(
+    table: Table, rows: Anchored, found: _Assignment, slots: int, uniform: Float[Array, " rows"]
+) -> Int[Array, " rows"]:
+    """New labels, in which empty slots take the neighbourhoods of randomly chosen, poorly explained rows."""
+    label, score, evidence = found.label, found.score, table.evidence
+    sums = sum_by_label(evidence[:, None] * jnp.stack([jnp.ones_like(score), score, score**2], 1), label, slots)
+    count, total, squares = sums[label].T
+    shortfall = (total - count * score) * jax.lax.rsqrt(jnp.maximum(count * squares - total**2, 1e-6))  # in deviations
+    size = count / table.least_rows + 1e-9  # a heavy sphere may hide a component, and a light one cannot
+    odds = jnp.where(label < KINDS, 3, jnp.minimum(size, 3) / jnp.sqrt(size) * jnp.exp(jnp.clip(shortfall, 0, 3)))
+    seeds = jax.lax.top_k(evidence * odds / -jnp.log(uniform), slots // 4)[1]  # draws without replacement
+    minus_count, free = jax.lax.top_k(jnp.where(jnp.arange(slots) < KINDS, -jnp.inf, -sums[:, 0]), len(seeds))
+
+    # In many columns tight junk is nearer to a row than its own group is, so far better explained rows are skipped.
+    eligible = (score <= score[seeds, None] + 2 + 1.5 * jnp.sqrt(table.dim)) & (evidence > 0)
+    nearness = jnp.where(eligible, -squared_distances(table.y[seeds], rows), -jnp.inf)
+    fewest, most = SEED_ROWS
+    largest = jnp.clip(table.least_rows, fewest + 1, most)
+    sizes = fewest * (largest / fewest) ** jnp.minimum(1.5 * uniform[: len(seeds)], 1)
+    cutoff = jnp.take_along_axis(jax.lax.top_k(nearness, most)[0], sizes.astype(int)[:, None] - 1, axis=1)
+    taken = (nearness >= cutoff) & eligible & (-minus_count[:, None] < FEWEST_ROWS)
+    is_taken, seed = peak(taken.astype(float))
+    return jnp.where(is_taken > 0, free[seed], label)
