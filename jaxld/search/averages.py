@@ -11,7 +11,6 @@ from jaxld._core.linalg import divide
 from jaxld._core.rows import Rows
 from jaxld._core.sample import Frame
 from jaxld._core.shapes import score_one
-from jaxld.search.clumps import Clumps
 from jaxld.search.components import Components
 
 SHARERS = 3  # a row is shared among its likeliest components: given to one alone, it would push their means apart
@@ -30,7 +29,7 @@ class Likeliest(NamedTuple):
     labels: Int[Array, "sharers rows"]
 
 
-def average(rows: Rows, frame: Frame, components: Components, clumps: Clumps) -> Averages:
+def average(rows: Rows, frame: Frame, components: Components) -> Averages:
     """Each row is summed about its own component's centre, so that no distance between them costs precision."""
     centres, slots = components.centres, len(components.mass)
 
@@ -38,7 +37,7 @@ def average(rows: Rows, frame: Frame, components: Components, clumps: Clumps) ->
         x, weight = frame.clean(x, weight)
         fixed, seen = jax.lax.stop_gradient(x), ~jnp.isnan(x)
         scores, labels = likeliest(components, fixed, gaps=frame.most_missing is not None)
-        odds = jnp.where(clumps.hold(fixed), 0, jnp.exp(scores - jnp.maximum(scores[0], -1e30)))
+        odds = jnp.exp(scores - jnp.maximum(scores[0], -1e30))
         shares = divide(odds, odds.sum(0)) * weight
 
         def sums(share: Array, label: Array) -> Array:
@@ -59,7 +58,10 @@ def likeliest(components: Components, x: Float[Array, "rows dim"], *, gaps: bool
     """Each row's likeliest components among those whose threshold it is within."""
     centres, sigmas, thresholds, mass, _, shapes = components
 
-    def insert(k: Array, top: Likeliest) -> Likeliest:
+    order = jax.lax.top_k(mass, len(mass))[1]
+
+    def insert(turn: Array, top: Likeliest) -> Likeliest:
+        k = order[turn]
         density, within = score_one(centres[k], sigmas[k], thresholds[k], shapes.take(k), x, gaps=gaps)
         score = jnp.where(within, density + jnp.log(mass[k]), -jnp.inf)
         # The new score goes in its place, and those that it beats move down.
@@ -72,4 +74,4 @@ def likeliest(components: Components, x: Float[Array, "rows dim"], *, gaps: bool
         return Likeliest(placed(top.scores, score), placed(top.labels, k))
 
     start = Likeliest(jnp.full((SHARERS, len(x)), -jnp.inf), jnp.zeros((SHARERS, len(x)), int))
-    return jax.lax.fori_loop(0, jnp.max(jnp.where(mass > 0, jnp.arange(len(mass)) + 1, 0)), insert, start)
+    return jax.lax.fori_loop(0, jnp.sum(mass > 0), insert, start)

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxld._core.linalg import divide, dot, factorise, root, squared_norm
+from jaxld._core.blocks import sum_by_label
+from jaxld._core.linalg import divide, dot, factorise, root, rounding, squared_norm
 from jaxld._core.shapes import Shapes, gate
+from jaxld._core.stats import moments
 from jaxld.search.gaussians import Fit, for_live_slots
 from jaxld.search.space import Projection, Space
 from jaxld.search.table import RANK, Table
@@ -26,14 +28,28 @@ class Components(NamedTuple):
     non_gaussianity: Float[Array, " k"]
     shapes: Shapes
 
+    def first(self, count: int) -> "Components":
+        return Components(*(field[:count] for field in self[:-1]), self.shapes.take(slice(count)))
+
 
 def components_of(
-    table: Table, projection: Projection, space: Space, fit: Fit, label: Int[Array, " rows"], dim: ArrayLike
+    table: Table,
+    projection: Projection,
+    space: Space,
+    fit: Fit,
+    label: Int[Array, " rows"],
+    clump: Int[Array, " rows"],
+    clumps: int,
+    dim: ArrayLike,
 ) -> Components:
-    """`label` is past the last slot for junk, and `dim` is the number of the caller's columns."""
-    gaussians, active = fit.gaussians, projection.active
-    alive, own = gaussians.count > 0, (label == jnp.arange(len(fit.members))[:, None]) & (table.mass > 0)
-    centres = table.origin + divide(dot(fit.members, table.y), fit.members.sum(1, keepdims=True)) * table.units
+    """The fit's Gaussians, followed by a sphere for each of the `clumps` of junk that lie within their thresholds.
+
+    Those keep their rows out of the Gaussians' means in the last pass. Each row has a `label` among the Gaussians or
+    is in a `clump`, or neither; the other number is then too large. `dim` is the number of the caller's columns.
+    """
+    gaussians, active, present = fit.gaussians, projection.active, table.mass > 0
+    own = (label == jnp.arange(len(fit.members))[:, None]) & present
+    centres = divide(dot(fit.members, table.y), fit.members.sum(1, keepdims=True))
 
     def describe(k: Array) -> tuple[Array, Array]:
         factor = jnp.where(active[:, None] & active, dot(space.factor, gaussians.factor[k]), 0)
@@ -42,30 +58,44 @@ def components_of(
         views = jnp.concatenate([projection.along, dot(projection.along, vectors)], axis=1)
         return axes, _non_gaussianity(views, fit.members[k], jnp.tile(active, 2))
 
-    identities = jnp.broadcast_to(jnp.eye(len(active)), gaussians.factor.shape)
-    axes, non_gaussianity = for_live_slots(describe, alive, (identities, jnp.zeros(len(alive))))
+    identity, slots = jnp.eye(len(active)), len(centres)
+    free = jnp.broadcast_to(identity, gaussians.factor.shape), jnp.zeros(slots)
+    axes, non_gaussianity = for_live_slots(describe, gaussians.count > 0, free)
+
+    # A threshold lies between the Gaussian's farthest member and the nearest row that it lost to the background.
+    lost = present & (gaussians.scores < fit.junk_score) & (gaussians.scores >= gaussians.scores.max(0))
+    farthest = jnp.max(gaussians.distances, axis=1, where=own, initial=0)
+    nearest = jnp.min(gaussians.distances, axis=1, where=lost, initial=jnp.inf)
+    between = jnp.clip((farthest + nearest) / 2, gate(space.dim, CORE), gate(space.dim))
+    reach = jnp.maximum(between, 1.01 * farthest)
+
+    intrudes = jnp.any((gaussians.distances <= reach[:, None]) & (gaussians.count[:, None] > 0), axis=0)
+    _, clump_centres, clump_variances = moments(table.y, table.evidence, clump, clumps)
+    clump_variances = clump_variances * (len(table.units) / table.dim) + rounding(clump_centres) ** 2 + 1e-24
+    clump_mass = sum_by_label(table.mass * intrudes, clump, clumps)
 
     # Directions in which no row varies get one variance in all components, so that they favour none.
     log_variances = jnp.log(squared_norm(axes).sum(1) / projection.rank + 1e-24)
     common = jnp.exp(divide(dot(gaussians.count, log_variances), gaussians.count.sum()))
     across = jnp.maximum(table.dim + jnp.maximum(dim - len(table.units), 0) - RANK, 1)  # its true dimension
+    axes = jnp.concatenate([axes, jnp.sqrt(clump_variances)[:, None, None] * identity])
+    residuals = jnp.concatenate([gaussians.across_variance / across, clump_variances])
     shapes, sigmas = Shapes(
         units=jnp.where(table.varies, table.units, CONSTANT),
         basis=projection.basis,
-        axes=jnp.where(active[:, None], axes, jnp.sqrt(common) * identities),
-        residuals=jnp.where(space.across_dim > 0, gaussians.across_variance / across, common),
+        axes=jnp.where(active[:, None], axes, jnp.sqrt(common) * identity),
+        residuals=jnp.where(space.across_dim > 0, residuals, common),
         residual_dim=space.across_dim,
         residual_weight=jnp.where(space.across_dim > 0, space.across_dim / across, 1),
     ).normalised(dim)
-
-    # The threshold lies between a component's farthest member and the nearest row that it lost to the background.
-    lost = (table.mass > 0) & (gaussians.scores < fit.junk_score) & (gaussians.scores >= gaussians.scores.max(0))
-    farthest = jnp.max(gaussians.distances, axis=1, where=own, initial=0)
-    nearest = jnp.min(gaussians.distances, axis=1, where=lost, initial=jnp.inf)
-    between = jnp.clip((farthest + nearest) / 2, gate(space.dim, CORE), gate(space.dim))
-    thresholds = jnp.sqrt(jnp.maximum(between, 1.01 * farthest)) * sigmas
-    mass = jnp.where(alive, jnp.sum(own * table.mass, axis=1), 0)
-    return Components(centres, sigmas, thresholds, mass, non_gaussianity, shapes)
+    return Components(
+        centres=table.origin + jnp.concatenate([centres, clump_centres]) * table.units,
+        sigmas=sigmas,
+        thresholds=jnp.sqrt(jnp.pad(reach, (0, clumps), constant_values=jnp.inf)) * sigmas,
+        mass=jnp.concatenate([dot(own.astype(float), table.mass), clump_mass]),
+        non_gaussianity=jnp.pad(non_gaussianity, (0, clumps)),
+        shapes=shapes,
+    )
 
 
 def _non_gaussianity(

@@ -17,7 +17,7 @@ from jaxld.search.background import KINDS, Background
 from jaxld.search.space import Projection, Space
 
 FEWEST_ROWS = 2.5
-FREEDOM = 8  # degrees of freedom for each dimension
+FREEDOM = 6  # degrees of freedom for each dimension
 MOST_STEPS = 12
 CONVERGED = 1e-4  # nats for each row
 Stacked = TypeVar("Stacked")

@@ -20,7 +20,7 @@ from jaxld.search.table import Table
 HEAVY = 0.7  # a group is reported from here, to allow for sampling
 TESTED = 0.95  # a lighter piece is taken for a part of any class that it touches
 
-Z_SCORE = 2.5  # from which a union is two classes
+Z_SCORE = 2.3  # from which a union is two classes
 BINS_BETWEEN = 20  # of the histogram, between the two pieces' centres
 SLACK = 1.25  # times a given sigma: a measured class spreads a little more than its nominal bound
 

@@ -15,7 +15,6 @@ from jaxld._core.sharding import replicate
 from jaxld._core.stage import bucket, stage
 from jaxld.search.averages import Averages, average
 from jaxld.search.background import KINDS, Background, fills_the_box
-from jaxld.search.clumps import Clumps
 from jaxld.search.components import Components, components_of
 from jaxld.search.count import with_count
 from jaxld.search.found import Found
@@ -33,7 +32,7 @@ SPHERES_PER_COMPONENT = 5  # so that clumps of junk a quarter as heavy each get 
 FEWEST_SLOTS = 256, 64  # for spheres and for pieces; most tables need no more, and so share a program
 MOST_COMPONENTS = 4096  # linkage compares all pairs
 MOST_SCORES = 2**28  # slots times rows, which is a gigabyte
-MERGES = 1
+MERGES = 2  # EM after the first removes most dips that were chance
 
 
 class _Classes(NamedTuple):
@@ -64,10 +63,8 @@ def search(rows: Rows, sample: Sample, share: float, key: PRNGKeyArray, count: i
 
     learn_units = sample.sigma is None and sample.frame.basis is None
     options = {"spheres": spheres, "pieces": pieces, "count": count}
-    components, clumps, label = _search(
-        batch.x, batch.weight, share, sample.sigma, learn_units, rows.dim, key, **options
-    )
-    averages, components, crowded = _last_pass(rows, sample.frame, components, clumps)
+    components, label = _search(batch.x, batch.weight, share, sample.sigma, learn_units, rows.dim, key, **options)
+    averages, components, crowded = _last_pass(rows, sample.frame, components, pieces)
     return Found(averages, components, batch, index, label, crowded)
 
 
@@ -89,7 +86,7 @@ def _search(
     spheres: int,
     pieces: int,
     count: int | None,
-) -> tuple[Components, Clumps, Int[Array, " rows"]]:
+) -> tuple[Components, Int[Array, " rows"]]:
     """`dim` is the number of the caller's columns. There are so many slots for `spheres` and for `pieces`."""
     x, weight = replicate((x, weight), x)
     limits = Limits(count or 0, jnp.inf if sigma is None else sigma)
@@ -124,8 +121,7 @@ def _search(
     usable = (sphere < KINDS) | (label < pieces)  # a light group that touches no other is junk for good
     blank = Space.blank(projection), Fit.blank(pieces, projection)
     label, usable, space, fit = jax.lax.fori_loop(0, 1 + MERGES, one_round, _Classes(label, usable, *blank))
-    components = components_of(table, projection, space, fit, label, dim)
-    return components, Clumps.of(table, sphere, spheres, ~usable, fit, components), label
+    return components_of(table, projection, space, fit, label, jnp.where(usable, spheres, sphere), spheres, dim), label
 
 
 def _label_pieces(
@@ -140,14 +136,12 @@ def _label_pieces(
     return groups.renumbered(label, pieces)
 
 
-@stage()
+@stage("pieces")
 def _last_pass(
-    rows: Rows, frame: Frame, components: Components, clumps: Clumps
+    rows: Rows, frame: Frame, components: Components, pieces: int
 ) -> tuple[Averages, Components, Bool[Array, ""]]:
-    components = components._replace(
-        centres=frame.lift(components.centres), shapes=frame.lift_shapes(components.shapes)
-    )
-    if frame.basis is not None:
-        clumps = clumps._replace(centres=frame.lift(clumps.centres), units=components.shapes.units)
-    crowded = jnp.mean(components.mass >= HEAVY) >= 0.9
-    return average(rows, frame, components, clumps), components, crowded
+    """The averages and components in the caller's columns, without the clumps; and whether they fill their slots."""
+    centres, shapes = frame.lift(components.centres), frame.lift_shapes(components.shapes)
+    components = components._replace(centres=centres, shapes=shapes)
+    averages = jax.tree.map(lambda field: field[:pieces], average(rows, frame, components))
+    return averages, components.first(pieces), jnp.mean(components.mass[:pieces] >= HEAVY) >= 0.9

@@ -31,7 +31,7 @@ def prepare(x: Float[Array, "rows dim"], mass: Float[Array, " rows"], widest: Ar
 
     # Two uniforms are added, because the sharp edges of one would leave a lattice short of log-concave.
     widths = jnp.minimum(jax.vmap(_tie_widths, (1, 0, 0), 1)(x, pilot, counts), widest)
-    dither = noise(key, x.shape, 1) - 0.5 + (noise(key, x.shape, 2) - 0.5) / 2
+    dither = noise(key, x.shape, 1) - 0.5 + (noise(key, x.shape, 2) - 0.5) * 0.75
     y = jnp.where(seen, x + widths * dither, median)
 
     mean_mass = divide(mass.sum(), jnp.sum(mass > 0))

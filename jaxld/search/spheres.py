@@ -24,7 +24,6 @@ ROUNDS = 6  # of seeding
 STEPS, LAST_STEPS = 4, 10  # of EM after each round, and after the last
 FEWEST_ROWS = 3  # in a sphere: with one left out, the others must still show a spread
 SEED_ROWS = 4, 48  # few rows find a clump of junk, and many see through the noise of many columns
-GIVEN_UNITS_LEAD = 0.2  # nats for each row by which they must win, so that the answer seldom depends on the units
 UNIFORM_HEAD_START = 0.3  # of the most that uniform junk can be; from nothing, hard EM would never let it grow
 
 
@@ -39,6 +38,10 @@ class Cover(NamedTuple):
     label: Int[Array, " rows"]
     likelihood: Float[Array, ""]  # for each row
 
+    @classmethod
+    def of_one_sphere(cls, table: Table) -> "Cover":
+        return cls(table, jnp.full(len(table.y), KINDS, int), jnp.zeros(()))
+
 
 class _Assignment(NamedTuple):
     label: Int[Array, " rows"]
@@ -47,10 +50,19 @@ class _Assignment(NamedTuple):
 
 
 def cover_with_spheres(table: Table, learn_units: ArrayLike, slots: int, key: PRNGKeyArray) -> Cover:
-    """The likelier cover, of those that start from standardised columns and from the given units."""
+    """The likelier cover, of one that learns the columns' units and one that keeps the given ones."""
     start = first_units(table, learn_units)
-    one_sphere = Cover(table, jnp.full(len(table.y), KINDS), jnp.full((), -jnp.inf, float))
 
+    def attempt(number: Array, best: Cover) -> Cover:
+        learns = start.learns & (number == 0)
+        cover = _cover(table.rescaled(jnp.where(learns, start.standardising, 1)), learns, slots, key)
+        wins = (number == 0) | (cover.likelihood > best.likelihood)
+        return jax.lax.cond(wins, lambda: cover, lambda: best)
+
+    return jax.lax.fori_loop(0, 1 + start.differs, attempt, Cover.of_one_sphere(table))
+
+
+def _cover(table: Table, learns_units: Array, slots: int, key: PRNGKeyArray) -> Cover:
     def one_round(turn: Array, cover: Cover) -> Cover:
         table, last = cover.table, turn == ROUNDS
         rows = Anchored.at(table.median, table.y)
@@ -58,16 +70,10 @@ def cover_with_spheres(table: Table, learn_units: ArrayLike, slots: int, key: PR
         label = jnp.where(last, found.label, _seed(table, rows, found, slots, noise(key, table.mass.shape, 3 + turn)))
         filled = jnp.where(table.missing, table.y - found.offsets, table.y)  # with the sphere's centre
         scales = scales_within(found.offsets, table.evidence * (found.label >= KINDS), table.varies)
-        table = table._replace(y=filled).rescaled(jnp.where(start.learns & (turn > 0) & ~last, scales, 1))
+        table = table._replace(y=filled).rescaled(jnp.where(learns_units & (turn > 0) & ~last, scales, 1))
         return Cover(table, label, dot(table.evidence, found.score) / table.evidence.sum())
 
-    def attempt(number: Array, best: Cover) -> Cover:
-        first = one_sphere._replace(table=table.rescaled(jnp.where(number == 0, start.standardising, 1)))
-        cover = jax.lax.fori_loop(0, ROUNDS + 1, one_round, first)
-        wins = (number == 0) | (cover.likelihood > best.likelihood + GIVEN_UNITS_LEAD)
-        return jax.lax.cond(wins, lambda: cover, lambda: best)
-
-    return jax.lax.fori_loop(0, 1 + start.differs, attempt, one_sphere)
+    return jax.lax.fori_loop(0, ROUNDS + 1, one_round, Cover.of_one_sphere(table))
 
 
 def fit_spheres(

@@ -1,7 +1,7 @@
 """The columns' units. Spheres need them to be comparable, and they seldom are in a measured table.
 
-Units are learned from the rows' offsets within spheres. That converges only from a fair start, and neither start is
-always fair: standardising a column hides groups that lie in a row along it. So both are tried.
+Units start from standardised columns, and are then learned from the rows' offsets within spheres. Standardising a
+column hides groups that lie in a row along it, so the given units are tried too.
 """
 
 from typing import NamedTuple
@@ -21,7 +21,7 @@ INFORMATIVE = 0.5  # up to here many columns keep their units, as pixels and pri
 class Start(NamedTuple):
     standardising: Float[Array, " dim"]  # the scales that standardise the columns; ones if units are not learned
     learns: Bool[Array, ""]
-    differs: Bool[Array, ""]  # whether the given units are another start
+    differs: Bool[Array, ""]  # whether the given units are worth a try of their own
 
 
 def first_units(table: Table, may_learn: ArrayLike) -> Start:
