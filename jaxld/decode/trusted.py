@@ -21,7 +21,7 @@ from jaxld.decode.selection import Trusted, without_strays
 from jaxld.search import Found
 
 AGREEING = 0.6  # of the nearest rows must be the component's
-PLAUSIBLE = 2.0  # times the squared distance that the trusted rows' mean would have, on average, from their class's
+PLAUSIBLE = 1.5  # times the squared distance that the trusted rows' mean would have, on average, from their class's
 
 
 def trusted_group(
@@ -31,7 +31,7 @@ def trusted_group(
     frame = sample.frame
     x, weight = frame.clean(jax.lax.stop_gradient(trusted), None)
     x = jnp.where(weight[:, None] > 0, x, jnp.nan)
-    count, centre, _ = Trusted.of(x, without_strays(x, jnp.zeros(()) if sample.sigma is None else sample.sigma))
+    count, centre, scatter = Trusted.of(x, without_strays(x, jnp.zeros(()) if sample.sigma is None else sample.sigma))
 
     squares = squared_norm(sample.x - frame.project(centre))
     nearest = squares <= quantile(squares, sample.weight, 0.999 * jnp.minimum(alpha, sample.weight.sum()))
@@ -43,9 +43,12 @@ def trusted_group(
     held = sum_by_label(jnp.where(nearest[found.index], found.batch.weight, 0), found.label, slots + 1)
     best = jnp.argmax(held[:slots])
     error = squared_norm(centre - entries.means[best])
-    plausible = error <= PLAUSIBLE * entries.spreads[best] ** 2 * (frame.dim + 4) / count
+    variance = (scatter + frame.dim * fixed_spread[0] ** 2) / count  # the nearest rows' counts as one row's
+    plausible = error <= PLAUSIBLE * variance * (1 + 4 / frame.dim) / count
     agrees = entries.valid[best] & (held[best] >= AGREEING * held.sum()) & plausible
-    unmatched = ~agrees & (squared_norm(centre - fixed_mean) > reach[0] ** 2)
+    unmatched = ~agrees & (
+        squared_norm(centre - fixed_mean) > jnp.maximum(gate(frame.dim) * variance / frame.dim, reach[0] ** 2)
+    )
 
     own = (~agrees & ~unmatched)[None]
     entries = dataclasses.replace(entries, steered=agrees & (jnp.arange(len(entries.valid)) == best))

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.scipy.special import gammaln
 from jaxtyping import Array, ArrayLike, Bool, Float
@@ -18,16 +19,13 @@ NEARLY_UNIFORM = 0.1  # of Neyman's statistic; a Gaussian that fills the range h
 
 
 class Background(NamedTuple):
-    log_radius: Float[Array, " rows"]  # from the median, and no less than a typical row's
-    total: Float[Array, ""]  # the table's evidence
+    """What does not depend on the columns' units, whose geometric mean is 1."""
+
     log_volume: Float[Array, ""]  # of the bounding box
     most_uniform: Float[Array, ""]  # rows that uniform junk can have
 
     @classmethod
     def of(cls, table: Table) -> "Background":
-        log_radius = jnp.log(squared_norm(table.y - table.median) + 1e-24) / 2
-        typical = divide(dot(table.evidence, log_radius), table.evidence.sum())
-
         # In more columns a box would win rows of real groups by knowing each column's range, as no sphere does.
         low, sides = table.y.min(0), jnp.ptp(table.y, axis=0)
         boxed = (table.dim <= RANK) & table.varies.any()
@@ -35,16 +33,21 @@ class Background(NamedTuple):
 
         # Uniform junk has its share of every slab, so the emptiest bounds it. This keeps a flat class from the box.
         slab = jnp.minimum(jnp.floor(SLABS * (table.y - low) / sides), SLABS - 1)
-        counts = jnp.stack([dot(table.evidence, (slab == j).astype(float)) for j in range(SLABS)])
-        most_uniform = SLABS * jnp.min(counts, where=table.varies, initial=len(slab)) + 1
-        return cls(jnp.maximum(log_radius, typical), table.evidence.sum(), log_volume, most_uniform)
+        counts = jax.lax.map(lambda j: dot(table.evidence, (slab == j).astype(float)), jnp.arange(SLABS))
+        return cls(log_volume, SLABS * jnp.min(counts, where=table.varies, initial=len(slab)) + 1)
 
-    def scores(self, dim: Array, uniform_rows: ArrayLike) -> Float[Array, "kinds rows"]:
-        """Log count times density. Scattered junk is uniform in direction and in log distance, in `dim` dimensions."""
-        log_surface = math.log(2) + dim / 2 * math.log(math.pi) - gammaln(dim / 2)
-        scattered = jnp.log(SCATTERED * self.total / math.log(10**DECADES)) - log_surface - dim * self.log_radius
-        uniform = jnp.log(jnp.clip(uniform_rows, 0.1, self.most_uniform)) - self.log_volume
-        return jnp.stack([scattered, jnp.broadcast_to(uniform, scattered.shape)])
+    def uniform_score(self, rows: ArrayLike) -> Float[Array, ""]:
+        """Log count times density, if uniform junk has so many `rows`."""
+        return jnp.log(jnp.clip(rows, 0.1, self.most_uniform)) - self.log_volume
+
+
+def scattered_scores(table: Table, dim: Array) -> Float[Array, " rows"]:
+    """Log count times density of junk that is uniform in direction and in log distance, in `dim` dimensions."""
+    log_radius = jnp.log(squared_norm(table.y - table.median) + 1e-24) / 2
+    typical = divide(dot(table.evidence, log_radius), table.evidence.sum())  # within this the density is flat
+    log_surface = math.log(2) + dim / 2 * math.log(math.pi) - gammaln(dim / 2)
+    log_count = jnp.log(SCATTERED * table.evidence.sum())
+    return log_count - math.log(DECADES * math.log(10)) - log_surface - dim * jnp.maximum(log_radius, typical)
 
 
 def fills_the_box(x: Float[Array, "rows dim"], members: Float[Array, "k rows"]) -> Bool[Array, " k"]:

@@ -56,16 +56,17 @@ def fit_gaussians(
     space: Space,
     members: Float[Array, "k rows"],
     evidence: Float[Array, " rows"],
+    scattered: Float[Array, " rows"],
     background: Background,
 ) -> Fit:
-    """EM from `members`, on the rows that have `evidence`."""
+    """EM from `members`, on the rows that have `evidence`. Junk that is `scattered` has those scores."""
 
     def em_step(fit: Fit) -> Fit:
         across = _across_squares(projection, fit.members)
         gaussians = for_live_slots(
             lambda k: _fit_one(projection, space, fit.members[k], across[k]), members.any(1), fit.gaussians
         )
-        junk = background.scores(space.dim, fit.uniform_rows)
+        junk = jnp.stack(jnp.broadcast_arrays(scattered, background.uniform_score(fit.uniform_rows)))
         scores = jnp.concatenate([gaussians.scores, junk])
         top = scores.max(0)
         odds = jnp.exp(scores - top)

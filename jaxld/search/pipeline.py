@@ -14,7 +14,7 @@ from jaxld._core.sample import Frame, Sample, draw
 from jaxld._core.sharding import replicate
 from jaxld._core.stage import bucket, stage
 from jaxld.search.averages import Averages, average
-from jaxld.search.background import KINDS, Background, fills_the_box
+from jaxld.search.background import KINDS, Background, fills_the_box, scattered_scores
 from jaxld.search.components import Components, components_of
 from jaxld.search.count import with_count
 from jaxld.search.found import Found
@@ -28,7 +28,7 @@ from jaxld.search.table import RANK, Table
 
 USUAL_ROWS = 4096, 16384  # in the batch that is searched
 ROWS_PER_COMPONENT = 64  # of the least weight: its mass is then known to an eighth
-SPHERES_PER_COMPONENT = 5  # so that clumps of junk a quarter as heavy each get one
+SPHERES_PER_COMPONENT = 4  # so that clumps of junk a third as heavy each get one
 FEWEST_SLOTS = 256, 64  # for spheres and for pieces; most tables need no more, and so share a program
 MOST_COMPONENTS = 4096  # linkage compares all pairs
 MOST_SCORES = 2**28  # slots times rows, which is a gigabyte
@@ -90,10 +90,11 @@ def _search(
     """`dim` is the number of the caller's columns. There are so many slots for `spheres` and for `pieces`."""
     x, weight = replicate((x, weight), x)
     limits = Limits(count or 0, jnp.inf if sigma is None else sigma)
-    table, sphere, _ = cover_with_spheres(prepare(x, weight / share, limits.sigma, key), learn_units, spheres, key)
+    table = prepare(x, weight / share, limits.sigma, key)
+    background = Background.of(table)
+    table, sphere, _ = cover_with_spheres(table, background, learn_units, spheres, key)
     projection = project(table, table.evidence * (sphere >= KINDS), key)
     label = _label_pieces(table, projection, sphere, spheres, pieces)
-    background = Background.of(table)
 
     def refit(classes: _Classes) -> _Classes:
         members, usable = (classes.label == jnp.arange(pieces)[:, None]) * table.evidence, classes.usable
@@ -101,7 +102,9 @@ def _search(
             uniform = fills_the_box(x, members) & (table.dim > RANK)
             members, usable = members * ~uniform[:, None], usable & ~jnp.append(uniform, False)[classes.label]
         space = whiten(table, projection, members)
-        fit = fit_gaussians(projection, space, members, table.evidence * usable, background)
+        fit = fit_gaussians(
+            projection, space, members, table.evidence * usable, scattered_scores(table, space.dim), background
+        )
         score, label = peak(fit.gaussians.scores)
         return _Classes(jnp.where(usable & (score > fit.junk_score), label, pieces), usable, space, fit)
 

@@ -16,7 +16,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 from jaxld._core.blocks import sum_by_label
 from jaxld._core.linalg import Anchored, dot, peak, rounding, squared_distances, squared_norm
 from jaxld._core.noise import noise
-from jaxld.search.background import KINDS, Background
+from jaxld.search.background import KINDS, Background, scattered_scores
 from jaxld.search.table import Table
 from jaxld.search.units import first_units, scales_within
 
@@ -49,24 +49,27 @@ class _Assignment(NamedTuple):
     offsets: Float[Array, "rows dim"]  # from the centre that each row had before
 
 
-def cover_with_spheres(table: Table, learn_units: ArrayLike, slots: int, key: PRNGKeyArray) -> Cover:
+def cover_with_spheres(
+    table: Table, background: Background, learn_units: ArrayLike, slots: int, key: PRNGKeyArray
+) -> Cover:
     """The likelier cover, of one that learns the columns' units and one that keeps the given ones."""
     start = first_units(table, learn_units)
 
     def attempt(number: Array, best: Cover) -> Cover:
         learns = start.learns & (number == 0)
-        cover = _cover(table.rescaled(jnp.where(learns, start.standardising, 1)), learns, slots, key)
+        cover = _cover(table.rescaled(jnp.where(learns, start.standardising, 1)), background, learns, slots, key)
         wins = (number == 0) | (cover.likelihood > best.likelihood)
         return jax.lax.cond(wins, lambda: cover, lambda: best)
 
     return jax.lax.fori_loop(0, 1 + start.differs, attempt, Cover.of_one_sphere(table))
 
 
-def _cover(table: Table, learns_units: Array, slots: int, key: PRNGKeyArray) -> Cover:
+def _cover(table: Table, background: Background, learns_units: Array, slots: int, key: PRNGKeyArray) -> Cover:
     def one_round(turn: Array, cover: Cover) -> Cover:
         table, last = cover.table, turn == ROUNDS
         rows = Anchored.at(table.median, table.y)
-        found = _hard_em(table, rows, cover.label, slots, jnp.where(turn == 0, 1, jnp.where(last, LAST_STEPS, STEPS)))
+        steps = jnp.where(turn == 0, 1, jnp.where(last, LAST_STEPS, STEPS))
+        found = _hard_em(table, background, rows, cover.label, slots, steps)
         label = jnp.where(last, found.label, _seed(table, rows, found, slots, noise(key, table.mass.shape, 3 + turn)))
         filled = jnp.where(table.missing, table.y - found.offsets, table.y)  # with the sphere's centre
         scales = scales_within(found.offsets, table.evidence * (found.label >= KINDS), table.varies)
@@ -113,14 +116,14 @@ def fit_spheres(
     return Spheres(sums[:, -1], centres, scatter), jnp.where(alive[:, None], scores, -jnp.inf)
 
 
-def _hard_em(table: Table, rows: Anchored, label: Int[Array, " rows"], slots: int, steps: Array) -> _Assignment:
-    background, slot = Background.of(table), jnp.arange(slots)[:, None]
+def _hard_em(
+    table: Table, background: Background, rows: Anchored, label: Int[Array, " rows"], slots: int, steps: Array
+) -> _Assignment:
+    scattered, slot = scattered_scores(table, table.dim), jnp.arange(slots)[:, None]
 
     def step(_: Array, last: _Assignment) -> _Assignment:
         spheres, scores = fit_spheres(rows, table.evidence, last.label, slots, table.dim, table.least_rows)
-        scattered, uniform = background.scores(
-            table.dim, spheres.counts[1] + UNIFORM_HEAD_START * background.most_uniform
-        )
+        uniform = background.uniform_score(spheres.counts[1] + UNIFORM_HEAD_START * background.most_uniform)
         score, label = peak(jnp.where(slot == 0, scattered, jnp.where(slot == 1, uniform, scores)))
         return _Assignment(label, score, table.y - spheres.centres[last.label])
 
@@ -137,7 +140,7 @@ def _seed(
     shortfall = (total - count * score) * jax.lax.rsqrt(jnp.maximum(count * squares - total**2, 1e-6))  # in deviations
     size = count / table.least_rows + 1e-9  # a heavy sphere may hide a component, and a light one cannot
     odds = jnp.where(label < KINDS, 3, jnp.minimum(size, 3) / jnp.sqrt(size) * jnp.exp(jnp.clip(shortfall, 0, 3)))
-    seeds = jax.lax.top_k(evidence * odds / -jnp.log(uniform), slots // 4)[1]  # draws without replacement
+    seeds = jax.lax.top_k(evidence * odds / -jnp.log(uniform), slots // 2)[1]  # draws without replacement
     minus_count, free = jax.lax.top_k(jnp.where(jnp.arange(slots) < KINDS, -jnp.inf, -sums[:, 0]), len(seeds))
 
     # In many columns tight junk is nearer to a row than its own group is, so far better explained rows are skipped.
