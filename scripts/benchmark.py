@@ -33,6 +33,7 @@ from sklearn.covariance import MinCovDet
 from sklearn.datasets import load_digits, load_iris, load_wine
 from sklearn.metrics import adjusted_rand_score
 from sklearn.mixture import GaussianMixture
+from sklearn.preprocessing import StandardScaler
 
 import jaxld
 from jaxld import datasets, multifilter
@@ -40,11 +41,6 @@ from jaxld._core.rows import read_rows
 from jaxld._core.sample import take_sample
 from jaxld.decode.forest import plant, tails_of
 from jaxld.decode.walk import Problem, run_worklist
-from jaxld.fit.batch import take_batch
-from jaxld.fit.cells import TAILS
-from jaxld.fit.em import settle
-from jaxld.fit.space import Space
-from jaxld.fit.state import Fit
 
 KEY = jax.random.key(0)
 DECODE = {name: (20_000, 64, 0.05) for name in ("decoys", "far_junk", "fog", "spikes", "crumbs", "line")}
@@ -163,7 +159,10 @@ def mixture() -> None:
 
 
 def measured() -> None:
-    """Labelled data that scikit-learn ships, as it is and spoiled. Figures are means over five draws."""
+    """Labelled data that scikit-learn ships, as it is and spoiled. Peers get standardised columns.
+
+    Figures are means over five draws.
+    """
     header("data", "jaxld", "KMeans", "GaussianMixture", "HDBSCAN")
     for name, load in {"iris": load_iris, "wine": load_wine, "digits": load_digits}.items():
         x, labels = load(return_X_y=True)
@@ -175,11 +174,12 @@ def measured() -> None:
                 if spoiled:  # a fifth more rows, uniform over twice the range; then each column in its own unit
                     junk = x.min(0) + np.ptp(x, axis=0) * rng.uniform(-0.5, 1.5, (len(x) // 5, x.shape[1]))
                     rows = np.concatenate([x, junk]) * 10 ** rng.uniform(-2, 2, x.shape[1])
+                standard = StandardScaler().fit_transform(rows)
                 found = [
                     jaxld.learn_mixture(rows, share, key=jax.random.key(seed)).predict(rows),
-                    KMeans(count, n_init=10, random_state=seed).fit_predict(rows),
-                    GaussianMixture(count, random_state=seed).fit_predict(rows),
-                    HDBSCAN(int(share * len(x)), min_samples=10, copy=True).fit_predict(rows),
+                    KMeans(count, n_init=10, random_state=seed).fit_predict(standard),
+                    GaussianMixture(count, random_state=seed).fit_predict(standard),
+                    HDBSCAN(int(share * len(x)), min_samples=10, copy=True).fit_predict(standard),
                 ]
                 scores.append([adjusted_rand_score(labels, np.asarray(each)[: len(x)]) for each in found])
             row(name + ", mixed units and junk" * spoiled, *(f"{score:.2f}" for score in np.mean(scores, axis=0)))
@@ -248,7 +248,7 @@ def lanes() -> None:
     """Twelve groups at four scales, with a guess for each scale."""
     sigmas = np.geomspace(0.1, 3, 4, dtype=np.float32)
     x = datasets.spherical_mixture(KEY, 20_000, 32, 12, 16, sigmas=np.repeat(sigmas, 3)).x
-    sample = take_sample(read_rows(x, None, 0.05), 0.05, None, len(x), KEY, padded=True)
+    sample = take_sample(read_rows(x, None, 0.05)[0], 0.05, None, len(x), KEY, padded=True)
     tails = tails_of(sample, 0.05, 1e-3, False)
     problem = Problem(sample.x, sample.weight, plant(sample, sigmas / sample.frame.unit, tails, 0.05, KEY), tails, KEY)
     header("nodes stepped together", "nodes", "time")
@@ -285,15 +285,10 @@ def stages() -> None:
     bandwidth = long.nbytes / timed(functools.partial(jax.jit(jnp.sum), long))[0]
     x, weight = jax.random.normal(KEY, (rows, dim)), jnp.full(rows, 1 / rows)
     subset = multifilter.Subset.of(x, weight, 1.0, 1.0, multifilter.Tails.of(weight, 0.05, dim))
-    sample = take_sample(read_rows(x, None, 0.05), 0.05, None, rows, KEY, padded=True)
-    batch = take_batch(sample, 0.05, None, rows, False, KEY)[0]
-    space, step = Space.round(batch, jnp.ones(dim)), jax.jit(lambda *state: settle(*state, 1, TAILS, False))
-    fit = Fit.empty(space, jnp.ones(2), 64).relabelled(batch, jnp.arange(rows) % 64)
     calls = {  # the call, its necessary multiplications for each entry of x, and its necessary passes over x
         "spectral check, degree 1": (lambda: multifilter.spectral_check(subset, 1, KEY), dim, 1),
         "spectral check, degree 2": (lambda: multifilter.spectral_check(subset, 2, KEY), 46 * 2 * dim, 46),
         "BasicMultifilter, 12 directions": (lambda: multifilter.linear_multifilter(subset, jnp.eye(12, dim)), 12, 1),
-        "EM step, 64 spheres": (lambda: step(batch, space, fit), 2 * 64, 1),
     }
     header("stage", "time", f"of {flops / 1e9:.0f} GFLOP/s", f"of {bandwidth / 1e9:.0f} GB/s")
     for name, (call, products, passes) in calls.items():

@@ -9,6 +9,7 @@ from sklearn.cluster import HDBSCAN, KMeans
 from sklearn.datasets import load_wine
 from sklearn.metrics import adjusted_rand_score
 from sklearn.mixture import GaussianMixture
+from sklearn.preprocessing import scale
 
 import jaxld
 
@@ -17,9 +18,9 @@ junk = wines.min(0) + np.ptp(wines, axis=0) * np.random.default_rng(0).uniform(-
 x = np.concatenate([wines, junk])
 found = {
     "jaxld": jaxld.learn_mixture(x, 0.1, key=jax.random.key(0)).predict(x),
-    "KMeans, told the count": KMeans(3, n_init=10, random_state=0).fit_predict(x),
-    "GaussianMixture, told the count": GaussianMixture(3, random_state=0).fit_predict(x),
-    "HDBSCAN": HDBSCAN(21, min_samples=10, copy=True).fit_predict(x),
+    "KMeans, told the count": KMeans(3, n_init=10, random_state=0).fit_predict(scale(x)),
+    "GaussianMixture, told the count": GaussianMixture(3, random_state=0).fit_predict(scale(x)),
+    "HDBSCAN": HDBSCAN(21, min_samples=10, copy=True).fit_predict(scale(x)),
 }
 figure, axes = plt.subplots(1, 4, figsize=(12, 3.1), sharey=True, layout="constrained")
 for ax, (name, labels) in zip(axes, found.items(), strict=True):

@@ -32,6 +32,13 @@ def test_one_candidate_is_as_good_as_the_oracle(attack, sigma):
     assert np.all(np.diff(result.support) <= 0)
 
 
+@pytest.mark.parametrize("scales", [[10] + [1] * 7, [8, 8] + [1] * 6, [2] * 8], ids=["long", "flat", "wider"])
+def test_a_gaussian_inside_a_larger_class_is_found_without_sigma(scales):
+    x = np.random.default_rng(0).standard_normal((ROWS, DIM), np.float32)
+    x[200:] = (x[200:] + 1.5 * np.eye(DIM)[0]) * scales
+    assert gaps(np.zeros(DIM), jaxld.list_decode(x, ALPHA, key=KEY)).min() < 0.8
+
+
 def test_one_clean_gaussian_gives_one_candidate():
     data = corrupted("fog", alpha=1.0)
     result = jaxld.list_decode(data.x, ALPHA, sigma=1.0, key=KEY)

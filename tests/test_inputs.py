@@ -233,6 +233,7 @@ print(mean.dtype, np.linalg.norm(mean - means[0]) < 0.15)
         (jaxld.learn_mixture, {"share": np.nan}, "min_weight"),
         (jaxld.learn_mixture, {"num_components": 2.5}, "num_components"),
         (jaxld.learn_mixture, {"num_components": 5000}, "num_components"),
+        (jaxld.learn_mixture, {"num_components": 4097, "x": np.ones((5000, 2))}, "num_components.*4,096"),
         (jaxld.robust_mean, {"share": 0.5}, "eps"),
         (jaxld.robust_mean, {"sample_weight": np.ones(7)}, "sample_weight"),
         (jaxld.robust_mean, {"sample_weight": -np.ones(ROWS)}, "sample_weight"),

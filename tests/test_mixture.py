@@ -157,7 +157,7 @@ def test_spheres_on_request():
 
 def test_progress(capsys):
     jaxld.learn_mixture(mixture().x, ALPHA, key=KEY, progress=True)
-    assert "4/4" in capsys.readouterr().err
+    assert "1/1" in capsys.readouterr().err
 
 
 def test_own_parameters_score_as_in_scikit_learn():

@@ -87,6 +87,22 @@ def test_trusted_rows_put_their_group_first_with_a_radius_that_holds(sigma):
         assert np.linalg.norm(result.means[0]) <= min(result.radii[0], 1) and result.radii[0] < 12
 
 
+def test_trusted_rows_inside_a_long_class_get_their_nearest_rows():
+    x = in_a_row(np.random.default_rng(0), (ROWS, 0, 1)) * np.float32([20] + [1] * 7)
+    trusted = in_a_row(np.random.default_rng(1), (5, 20, 1))
+    nearest = x[np.argsort(np.linalg.norm(x - trusted.mean(0), axis=1))[:200]]
+    np.testing.assert_allclose(
+        jaxld.list_decode(x, ALPHA, trusted=trusted, key=KEY).means[0], nearest.mean(0), atol=0.05
+    )
+
+
+def test_trusted_rows_that_fit_no_group_are_reported_and_ignored():
+    x = in_a_row(np.random.default_rng(0), (1200, 0, 1), (800, 20, 1))
+    with pytest.warns(RuntimeWarning, match="fit no group"):
+        result = jaxld.list_decode(x, ALPHA, trusted=x[:5] + 100, key=KEY)
+    np.testing.assert_allclose(result.means[:2], [x[:1200].mean(0), x[1200:].mean(0)], atol=0.01)
+
+
 def test_trusted_rows_are_read_like_other_rows():
     x = in_a_row(np.random.default_rng(0), (200, 0, 1), (1800, 20, 1))
     trusted = x[:5].copy()

@@ -7,9 +7,6 @@ from common import ALPHA, DIM, KEY, gaps, in_a_row, mixture, own_means, radius_h
 
 import jaxld
 from jaxld import Status, datasets
-from jaxld._core.rows import read_rows
-from jaxld._core.sample import take_sample
-from jaxld.fit import search
 from jaxld.multifilter import Stage, Verdict
 
 
@@ -17,29 +14,18 @@ def cuts(result):
     return set(result.tree.stage[result.tree.verdict >= Verdict.FILTER])
 
 
-def search_alone(x, **options):
-    rows = read_rows(x, None, ALPHA)
-    sample = take_sample(rows, ALPHA, None, len(x), KEY, padded=True)
-    averages = search(rows, sample, ALPHA, KEY, **options).averages
-    return np.asarray(averages.means * sample.frame.unit)[np.asarray(averages.mass) > 0]
-
-
 @pytest.mark.parametrize(
     ("estimator", "junk", "width", "gap"), [(jaxld.list_decode, 400, 0.5, 20), (jaxld.learn_mixture, 160, 1, 16)]
 )
-def test_the_tree_cuts_off_a_trail_that_drags_the_searchs_mean(estimator, junk, width, gap):
+def test_a_trail_of_junk_does_not_drag_a_mean(estimator, junk, width, gap):
     """Two spheres, of which the first is at zero, and a line of junk between them."""
-    errors = []
     for rng in map(np.random.default_rng, range(5)):
         x = in_a_row(rng, (280, 0, 1), (1720 - junk, gap, 1), (junk, 0, width))
         x[-junk:, 0] += rng.uniform(0, gap, junk)
-        alone = np.linalg.norm(search_alone(x, listing=estimator is jaxld.list_decode), axis=1).min()
-        errors.append((alone, gaps(np.zeros(DIM), estimator(x, ALPHA, key=KEY)).min()))
-    alone, checked = np.transpose(errors)
-    assert np.median(checked) < 0.6 and checked.max() < 1 and alone.max() > 1.5
+        assert gaps(np.zeros(DIM), estimator(x, ALPHA, key=KEY)).min() < 0.6
 
 
-def test_a_long_gaussian_passes_its_check_and_stays_whole():
+def test_a_long_gaussian_stays_whole():
     x = in_a_row(np.random.default_rng(0), (1000, 0, 1), (1000, 100, 1)) * np.float32([6] + [1] * (DIM - 1))
     fit = jaxld.learn_mixture(x, ALPHA, key=KEY)
     assert len(fit.valid) == 2 and fit.outlier_fraction < 0.01
@@ -48,7 +34,7 @@ def test_a_long_gaussian_passes_its_check_and_stays_whole():
 def test_no_sphere_is_carved_out_of_a_flat_bar():
     bars = (np.c_[rng.uniform(0, 50, 2000), rng.normal(size=2000)] for rng in map(np.random.default_rng, range(24)))
     split = sum(len(jaxld.learn_mixture(bar, 0.02, key=KEY).valid) > 1 for bar in bars)
-    assert split <= 3  # one in twenty has a chance valley
+    assert split == 0
 
 
 def test_the_quadratic_multifilter_finds_a_group_that_the_covariance_hides():

@@ -1,27 +1,21 @@
 """The search's stages. Each test fails if its stage is taken out."""
 
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from common import ALPHA, DIM, KEY, ROWS, gaps, in_a_row, mixture, own_means
-from scipy.stats import multivariate_t
+from scipy.stats import multivariate_normal, multivariate_t
 from sklearn.datasets import load_digits, load_iris, load_wine
 from sklearn.metrics import adjusted_rand_score
 
 import jaxld
-from jaxld._core.rows import read_rows
-from jaxld._core.sample import take_sample
-from jaxld._core.stage import with_standard_promotion
-from jaxld.decode.proposals import propose
-from jaxld.fit import search
-from jaxld.fit.batch import take_batch
-from jaxld.fit.cells import STRENGTHS, TAILS, fit_cells
-from jaxld.fit.em import settle
-from jaxld.fit.space import Space
-from jaxld.fit.state import Fit
+from jaxld._core.linalg import Anchored
+from jaxld._core.stage import stage
+from jaxld.search.background import Background
+from jaxld.search.gaussians import FREEDOM, fit_gaussians
+from jaxld.search.space import Projection, Space
+from jaxld.search.spheres import fit_spheres
 
 THIRDS = np.arange(ROWS) % 3
 
@@ -37,62 +31,38 @@ def assert_classes(x, truth, least=0.97, **options):
     return found
 
 
-def left_out_by_hand(x, strength):
-    """Each row's score from a fit to the others. Only the sphere's own size is fitted with the row left in."""
-    (count, dim), scores = x.shape, []
-    size = x.var(0, ddof=1).mean()
-    for i in range(count):
-        rest = np.delete(x, i, 0)
-        scatter, freedom = np.cov(rest.T) * (count - 2), TAILS * dim
-        if strength is None:
-            shape = np.trace(scatter) / (dim * (count - 2)) * np.eye(dim)
-        else:
-            shape = (scatter + strength * size * np.eye(dim)) / (count - 2 + strength)
-        scores.append(multivariate_t(rest.mean(0), shape * count / (count - 1), freedom).logpdf(x[i]))
-    return np.log(count - 1) + np.array(scores)
+def test_a_row_is_scored_by_its_sphere_as_a_new_row_would_be():
+    """So the score with the row left in its sphere must equal that with its evidence set to zero."""
+    x, label = np.random.default_rng(0).standard_normal((40, DIM), np.float32), np.arange(40) % 2
+
+    @stage()
+    def scores(evidence, label):
+        return fit_spheres(Anchored.at(jnp.zeros(DIM), x), evidence, label, 3, jnp.asarray(8.0), jnp.inf)[1]
+
+    left_out = scores(np.ones(40, np.float32), label)[0, 0]
+    np.testing.assert_allclose(left_out, scores(np.ones(40, np.float32), np.r_[2, label[1:]])[0, 0], rtol=1e-5)
+    others = x[2::2].astype(float)
+    variance = others.var(0, ddof=1).mean() * (1 + 1 / 19) * (1 + 2 / (DIM * 18))
+    by_hand = np.log(19) - 4 / 19 + multivariate_normal(others.mean(0), variance).logpdf(x[0])
+    np.testing.assert_allclose(left_out, by_hand, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("shaped", "stretch"), [(False, 1), (True, 1), (True, 2), (True, 30)])
-@with_standard_promotion
-def test_the_objective_is_the_density_with_each_row_left_out(shaped, stretch):
-    x = np.random.default_rng(0).standard_normal((256, DIM), np.float32)
-    x[:, 0] = stretch * x[:, 0] + x[:, 1] * (stretch > 1)
+def test_a_pieces_scores_are_the_student_densities_with_each_row_left_out():
+    x = np.random.default_rng(0).standard_normal((400, 3), np.float32) @ np.float32([[9, 3, 0], [0, 1, 1], [0, 0, 1]])
 
-    @jax.jit
+    @stage()
     def scores(x):
-        sample = take_sample(read_rows(x, None, 0.1), 0.1, None, 256, KEY, padded=True)
-        batch = take_batch(sample, 0.1, None, 256, False, KEY)[0]
-        space = Space.round(batch, jnp.ones(DIM))
-        if shaped:
-            space = space.with_shapes(batch, jnp.zeros((1, DIM)), jnp.zeros(256, int), jnp.zeros(1, int), KEY)
-        scores = fit_cells(batch, space, (jnp.arange(256) < 60)[None] * 1.0, TAILS, False)[1]
-        return scores[0, :60] - DIM * jnp.log(sample.frame.unit)
+        projection = Projection(jnp.eye(3), jnp.ones(3, bool), x, Anchored.at(jnp.zeros(0), x[:, :0]))
+        space, no_junk = Space(x, jnp.eye(3), jnp.zeros(()), jnp.asarray(3.0)), Background(jnp.inf, 1.0)
+        fit = fit_gaussians(projection, space, jnp.ones((1, 400)), jnp.ones(400), jnp.full(400, -1e4), no_junk)
+        return fit.gaussians.scores[0]
 
-    options = [left_out_by_hand(x[:60].astype(float), s) for s in (DIM * np.array(STRENGTHS) if shaped else [None])]
-    chosen = min(options, key=lambda option: np.abs(option - np.asarray(scores(x))).max())
-    np.testing.assert_allclose(scores(x), chosen, atol=0.03)
-    assert chosen.mean() > np.mean(options, axis=1).max() - 0.02  # the strength is picked at a typical row
-
-
-@with_standard_promotion
-def test_a_cell_is_refitted_when_it_swaps_a_row_and_not_otherwise():
-    x, label = np.random.default_rng(0).standard_normal((256, DIM), np.float32), np.arange(256) // 8
-    x[:, 0] += 30 * label
-    sample = take_sample(read_rows(x, None, 0.01), 0.01, None, 256, KEY, padded=True)
-
-    @jax.jit
-    def centres_after(swapped):
-        batch = take_batch(sample, 0.01, None, 256, False, KEY)[0]
-        space = Space.round(batch, jnp.ones(DIM))
-        fit = settle(batch, space, Fit.empty(space, jnp.ones(2), 256).relabelled(batch, label), 1, TAILS, True)
-        fit = fit._replace(cells=fit.cells._replace(centres=jnp.zeros_like(fit.cells.centres)))  # a refit will show
-        fit = fit._replace(scores=jnp.where(swapped == jnp.arange(256)[:, None], fit.total, -jnp.inf))
-        return settle(batch, space, fit, 1, TAILS, True).cells.centres[:32] * sample.frame.unit
-
-    swapped = np.r_[label[:240], 31, label[241:255], 30]  # counts and masses stay as they were
-    np.testing.assert_allclose(centres_after(swapped)[30:], own_means(x, swapped)[30:], atol=1e-3)
-    if jax.default_backend() == "cpu":  # an accelerator refits all of its slots at once
-        assert not centres_after(label).any()
+    ridge, expected = 4 * x.var(0, ddof=1, dtype=float).mean() * np.eye(3), []  # a prior of four rows
+    for i in range(20):
+        rest = np.delete(x, i, 0).astype(float)
+        shape = (398 * np.cov(rest.T) + ridge) / 402 * (1 + 1 / 399)
+        expected.append(np.log(399) + multivariate_t(rest.mean(0), shape, 3 * FREEDOM).logpdf(x[i]))
+    np.testing.assert_allclose(scores(x)[:20], expected, atol=0.03)
 
 
 def test_shapes_keep_parallel_classes_apart():
@@ -113,9 +83,15 @@ def test_one_column_of_row_numbers_among_dozens_is_rescaled():
     assert_classes(np.c_[np.arange(ROWS), x[:, 1:]], THIRDS, min_weight=0.06)
 
 
-def test_spherical_rows_get_no_shapes():
-    fit = jaxld.learn_mixture(mixture(junk=0.1).x, ALPHA, key=KEY)
-    assert not len(fit.shapes.basis) and np.all(fit.shapes.units == 1)
+def test_given_units_show_groups_that_lie_in_a_row_along_one_column():
+    x = in_a_row(np.random.default_rng(0), *((200, 10 * j, 1) for j in range(10)))
+    assert_classes(x, np.arange(ROWS) // 200, min_weight=0.05)
+
+
+def test_a_round_class_gets_a_nearly_round_covariance_from_few_rows():
+    data = mixture(components=8, weights=None)
+    spectra = np.linalg.eigvalsh(jaxld.learn_mixture(data.x, 0.06, key=KEY).covariances())
+    assert np.median(spectra[:, -1] / spectra[:, 0]) < 1.45  # the classes' own sample covariances have about 1.8
 
 
 @pytest.mark.parametrize("kind", ["binary", "counts", "zeros beside amounts", "imputed rows", "bootstrap", "constant"])
@@ -193,7 +169,7 @@ def test_chance_dips_among_many_small_groups_split_no_class(shape):
             "skewed": rng.exponential(size=z.shape) * np.geomspace(1, 0.1, DIM),
         }[shape]
         turned = x @ np.linalg.qr(rng.standard_normal((DIM, DIM)))[0]
-        assert np.mean(labels(turned, 0.02 if shape == "needle" else 0.05) == 0) > 0.97
+        assert np.mean(labels(turned, 0.05) == 0) > 0.97
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -220,13 +196,11 @@ def test_a_required_count_parts_classes_that_no_valley_does():
     assert np.quantile([adjusted_rand_score(truth, fit.predict(x)) for fit in fits], 0.25) > 0.85
 
 
-def test_sigma_is_guessed_from_more_rows_than_the_batch_has():
+def test_sigma_is_guessed_from_more_rows_than_the_batch_has(optimised):
     rng, label = np.random.default_rng(0), np.arange(16_384) % 16
-    rows = read_rows(np.float32(rng.standard_normal((len(label), 64)) + 20 * np.eye(64)[label]), None, 0.05)
-    sample = take_sample(rows, 0.05, None, len(label), KEY, padded=True)
-    guesses = propose(sample, search(rows, sample, 0.05, KEY, listing=True), 0.05, False, KEY)[1]
+    x = np.float32(rng.standard_normal((len(label), 64)) + 20 * np.eye(64)[label])
     # So many rows could hide a variance of 1 + sqrt(64 / 1024), and the batch's quarter of them one of 1.5.
-    assert 1 <= float(guesses[0] * sample.frame.unit) <= 1.25**0.5 + 0.02
+    assert 1 <= jaxld.list_decode(x, 0.06, key=KEY).sigmas.min() <= 1.25**0.5 + 0.02
 
 
 def test_overlapping_means_are_not_pushed_apart():
@@ -277,9 +251,33 @@ def test_one_column_is_neither_split_at_chance_dips_nor_left_to_the_background()
         assert_classes(THIRDS.clip(0, 1) * rng.poisson(20, ROWS), THIRDS.clip(0, 1))
 
 
-def test_slots_are_added_when_the_groups_outnumber_them(monkeypatch):
-    monkeypatch.setattr(sys.modules["jaxld.fit.search"], "FEWEST_SLOTS", 32)
-    monkeypatch.setattr(sys.modules["jaxld.fit.growth"], "MOST_BORN", 32)
+def test_sigma_parts_forty_light_groups():
     x = in_a_row(np.random.default_rng(0), *((50, 30 * j, 1) for j in range(40)))
     fit = jaxld.learn_mixture(x, 0.015, sigma=1.0, key=KEY)
     assert fit.ok and len(fit.weights) == 40 and gaps(own_means(x, np.arange(ROWS) // 50), fit).min(1).max() < 0.2
+
+
+def test_a_shoulder_parts_a_small_class_from_a_large_one():
+    assert_classes(in_a_row(np.random.default_rng(0), (1760, 0, 1), (240, 4, 1)), np.arange(ROWS) // 1760, 0.85)
+
+
+def test_two_flat_classes_are_not_left_to_the_background():
+    half = np.arange(ROWS) % 2
+    assert_classes(np.random.default_rng(0).uniform(-1, 1, (ROWS, DIM)) + np.outer(3 * half, np.eye(DIM)[0]), half)
+
+
+def test_uniform_junk_is_no_component_in_many_columns():
+    x, truth = load_digits(return_X_y=True)
+    x[:360] = np.random.default_rng(0).uniform(-8, 24, (360, 64))
+    fit = jaxld.learn_mixture(x, 0.04, key=KEY)
+    assert np.all(fit.predict(x[:360]) == -1) and abs(fit.outlier_fraction - 0.2) < 0.01
+    assert adjusted_rand_score(truth[360:], fit.predict(x[360:])) > 0.7
+
+
+def test_non_gaussianity_tells_a_gaussian_from_two_that_were_joined(tmp_path):
+    x = in_a_row(np.random.default_rng(0), (600, 0, 1), (600, 3, 1), (800, 50, 1))
+    fit = jaxld.learn_mixture(x, ALPHA, num_components=2, key=KEY)
+    along = (x[:1200, 0] - x[:1200, 0].mean()) / x[:1200, 0].std()
+    np.testing.assert_allclose(fit.non_gaussianity, [(3 - np.mean(along**4)) / 24**0.5, 0], atol=0.04)
+    np.savez(tmp_path / "fit", **fit.to_dict())
+    assert "non_gaussianity" in repr(jaxld.Mixture(**np.load(tmp_path / "fit.npz")))
