@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from common import KEY, output_of, start_python
+from common import KEY, ROOT, output_of, start_python
 
 from jaxld.optax import robust_aggregate
 from jaxld.workers import products
@@ -85,6 +85,44 @@ def test_nothing_usable_gives_no_update_and_leaves_the_state_sound(bad, value):
     sent[:2] = value
     updates = np.asarray(run(bad, sent)[0])
     assert not updates[:2].any() and np.linalg.norm(updates[-1] - TRUTH) < 5
+
+
+@pytest.mark.parametrize(("bad", "present"), [(10, 30), (10, 10), (30, 25)])
+@pytest.mark.parametrize("factor", [-4, -1000])
+def test_the_bad_share_is_of_the_workers_who_are_present(bad, present, factor):
+    rng, liars = np.random.default_rng(0), present * bad // WORKERS
+    sent = TRUTH + rng.standard_normal((20, WORKERS, DIM), np.float32)
+    sent[:, :bad] *= factor
+    for gradients in sent:
+        gradients[rng.permutation(bad)[liars:]] = np.nan
+        gradients[bad + rng.permutation(WORKERS - bad)[present - liars :]] = np.nan
+    errors = np.linalg.norm(run(bad, sent)[0] - TRUTH[None], axis=1)
+    assert errors.mean() < 1.3 * np.sqrt(DIM / (present - liars))
+
+
+@pytest.mark.parametrize(("tiny", "liars"), [([5], 1), ([0], 1), ([3, 4, 5], 1), ([5], 1e-8)])
+def test_tiny_steps_do_not_stall_the_next(tiny, liars):
+    sent = steps(lambda g, bad: liars * ATTACKS["flip"](g, bad), 30)
+    sent[tiny] *= 1e-8
+    assert np.asarray(run(30, sent)[0])[tiny[-1] + 1 :].mean(1).min() > 0.5 * TRUTH[0]
+
+
+def test_a_gradient_without_a_worker_axis_is_refused_by_the_shapes_that_init_saw():
+    aggregator = robust_aggregate(0.2, key=KEY)
+    state = aggregator.init({"w": np.ones((4, 3))})
+    with pytest.raises(ValueError, match="leading axis"):
+        aggregator.update({"w": np.ones((4, 3))}, state)
+
+
+def test_a_stored_state_opens_and_training_continues():
+    saved = list(np.load(ROOT / "tests" / "stored" / "format_2" / "AggregateState.npz").values())
+    aggregator = robust_aggregate(0.2, key=KEY, workers=10)
+    blank, structure = jax.tree.flatten(aggregator.init(TRUTH))
+    assert [(leaf.shape, leaf.dtype) for leaf in blank] == [(leaf.shape, leaf.dtype) for leaf in saved]
+    sent = 1 + np.random.default_rng(0).standard_normal((5, 10, DIM), np.float32)
+    sent[:, :2] *= -4
+    updates = jax.lax.scan(lambda state, g: aggregator.update(g, state)[::-1], structure.unflatten(saved), sent)[1]
+    np.testing.assert_allclose(updates.mean(1), sent[:, 2:].mean((1, 2)), atol=0.1)
 
 
 def test_a_pytree_of_bfloat16_in_blocks_in_a_chain(monkeypatch):

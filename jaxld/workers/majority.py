@@ -1,12 +1,11 @@
 """A dishonest majority: list-decode the workers into a few honest-sized sets, and let a trusted score choose."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxld._core.linalg import divide, dot, root, top_component
 from jaxld.workers.copies import novelty, squared_gaps
@@ -28,7 +27,8 @@ def decode_workers(
     usable: Bool[Array, " workers"],
     history: Float[Array, "workers workers"],
     record: Record,
-    honest: int,
+    honest: Int[Array, ""],
+    count: int,
     memory: float,
     scores_of: Callable[[Float[Array, "k workers"]], Float[Array, " k"]],
     key: PRNGKeyArray,
@@ -36,13 +36,17 @@ def decode_workers(
     """The weights, and the new history and record."""
     workers, lengths, gaps = len(gram), root(jnp.diag(gram)), squared_gaps(gram / 4)
     gaps = divide(gaps, gaps.max())
-    history = memory * history + (1 - memory) * divide(gaps, gaps.mean())
-    worth = jnp.where(usable, novelty(history, honest), 0)
+    both_present = usable[:, None] & usable[None]
+    relative_gaps = divide(gaps, jnp.mean(gaps, where=both_present))
+    # A pair with an absent worker counts as an average pair, so that absence makes no two workers look alike.
+    history = memory * history + (1 - memory) * jnp.where(both_present, relative_gaps, 1 - jnp.eye(workers))
+    worth = novelty(history, usable, honest)
 
     # Probes stand so close in order of length that one is no longer or shorter than an honest gradient.
-    count, (axis_key, key) = min(math.ceil(workers / honest) + 1, workers), jax.random.split(key)
+    axis_key, key = jax.random.split(key)
     places = (jnp.arange(count, dtype=float) + jax.random.uniform(key)) * usable.sum(dtype=float) / count
-    probes = jnp.argsort(jnp.where(usable, lengths, jnp.inf))[places.astype(int)]
+    by_length = jnp.argsort(jnp.where(usable, lengths, jnp.inf))
+    probes = by_length[places.astype(int)]
 
     def first(rank: Array) -> Array:
         order = jnp.argsort(rank)
@@ -57,9 +61,12 @@ def decode_workers(
     along = top_component(-history, divide(worth, worth.sum()), jax.random.normal(axis_key, (workers,)), POWER_STEPS)
     ranks = jnp.concatenate([jnp.stack([-record.votes, along, -along]), history[probes], -history[probes]])
     sets = jax.vmap(first)(ranks)
+    # Those who are absent may be the dishonest ones, and everyone present is then the best set.
+    sets = jnp.concatenate([sets, jnp.where(usable.all(), sets[0], worth)[None]])
     copies = jnp.where((gaps[probes] == 0) & usable[None], 1.0, 0)
     members = jnp.concatenate([sets, copies])
-    cap = jnp.where(record.length > 0, GROWTH * record.length, jnp.inf)
+    honest_length = lengths[by_length[honest - 1]]  # some honest gradient is at least this long
+    cap = jnp.where(record.length > 0, jnp.maximum(GROWTH * record.length, honest_length), jnp.inf)
     weights = divide(members, members.sum(1, keepdims=True)) * jnp.where(lengths > cap, divide(cap, lengths), 1)[None]
     scores = jnp.nan_to_num(scores_of(jnp.pad(weights, ((0, 1), (0, 0)))), nan=jnp.inf)
 
@@ -70,4 +77,5 @@ def decode_workers(
     believed = (kinds[1].min() < kinds[0].min()) & (gains[1] > OUTDONE * jnp.maximum(gains[0], 0))
     winner = jnp.argmin(kinds[believed.astype(int)])
     votes = memory * record.votes + (1 - memory) * jnp.minimum(divide(members[winner], worth), 1)
-    return weights[winner], history, Record(votes, dot(weights[winner], lengths), gains)
+    length = jnp.maximum(dot(weights[winner], lengths), record.length / GROWTH)  # one tiny step must not stall the next
+    return weights[winner], history, Record(votes, length, gains)

@@ -6,7 +6,7 @@ keeps it from step to step.
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxld._core.linalg import divide, dot, normalise, root, top_component
 from jaxld.workers.copies import novelty, squared_gaps
@@ -20,7 +20,7 @@ def filter_workers(
     gram: Float[Array, "workers workers"],
     usable: Bool[Array, " workers"],
     history: Float[Array, "workers workers"],
-    honest: int,
+    honest: Int[Array, ""],
     memory: float,
     key: PRNGKeyArray,
 ) -> tuple[Float[Array, " workers"], Float[Array, "workers workers"]]:
@@ -31,8 +31,8 @@ def filter_workers(
     clip = jnp.where(lengths > longest, divide(longest, lengths), 1)
     scale = divide(clip, longest)
     history = memory * history + (1 - memory) * gram * scale[:, None] * scale[None]
-    start = jnp.where(usable, novelty(squared_gaps(history), honest), 0)
-    least = jnp.maximum(start.sum() - 2 * (len(gram) - honest), LEAST * honest)
+    start = novelty(squared_gaps(history), usable, honest)
+    least = jnp.maximum(start.sum() - 2 * (usable.sum() - honest), LEAST * honest)
     weights = _soft_filter(history, start, 0.999 * least, key) * clip
     return divide(weights, weights.sum()), history
 
