@@ -116,11 +116,12 @@ def _aggregate(
     usable = jnp.isfinite(jnp.diag(gram))
     gram, record = jnp.where(usable[:, None] & usable[None], gram, 0), state.record
     present = usable.sum()
-    dishonest = jnp.floor(bad_share * present + 1e-3).astype(int)  # the margin allows for rounding
-    honest = jnp.maximum(present - dishonest, 1)
+    # To the nearest worker, so that one of three may be given as 0.33. Without a score, a majority must be honest.
+    honest = present - jnp.round(bad_share * present).astype(int)
+    honest = jnp.maximum(honest, present // 2 + 1 if score is None else 1)
 
     if score is None:
-        weights, history = filter_workers(gram, usable, state.history, honest, memory, key)
+        weights, history = filter_workers(gram, usable, state.history, honest, memory)
     else:
 
         def scores_of(weights: Float[Array, "k workers"]) -> Float[Array, " k"]:

@@ -107,6 +107,16 @@ def test_tiny_steps_do_not_stall_the_next(tiny, liars):
     assert np.asarray(run(30, sent)[0])[tiny[-1] + 1 :].mean(1).min() > 0.5 * TRUTH[0]
 
 
+@pytest.mark.parametrize(("share", "liars", "workers"), [(0.33, 1, 3), (0.4, 2, 5), (0.4, 20, 50)])
+def test_nearly_half_may_lie_and_change_places(share, liars, workers):
+    rng, aggregator = np.random.default_rng(0), robust_aggregate(share, key=KEY, workers=workers)
+    sent = 1 + rng.standard_normal((20, workers, DIM), np.float32)
+    sent[:, :liars] *= -1
+    shuffled = np.array([rng.permutation(gradients) for gradients in sent])
+    train = jax.jit(lambda sent: jax.lax.scan(lambda s, g: aggregator.update(g, s)[::-1], aggregator.init(None), sent))
+    assert train(sent)[1].mean() > 0.95 and train(shuffled)[1].mean() > 0.8  # the plain mean is 0.2 or 0.33
+
+
 def test_a_gradient_without_a_worker_axis_is_refused_by_the_shapes_that_init_saw():
     aggregator = robust_aggregate(0.2, key=KEY)
     state = aggregator.init({"w": np.ones((4, 3))})

@@ -1,4 +1,8 @@
-"""`robust_mean`: the filter's mean, with a radius."""
+"""`robust_mean`: the mean of rows among which a minority may be anything.
+
+A filter weighs the rows (`filter.py`), and the estimate is their weighted mean. Derivatives hold the filter's decisions
+fixed. The radius and the covariance are worked out afterwards, so that `jit` drops them if they are not read.
+"""
 
 import dataclasses
 from typing import Any
@@ -7,32 +11,25 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxld._core.arguments import check_eps, check_sigma
-from jaxld._core.blocks import sum_rows
 from jaxld._core.keys import own_key
-from jaxld._core.linalg import HUGE, divide, dot, root, rounding, squared_norm
+from jaxld._core.linalg import HUGE, divide, dot, root, squared_norm
 from jaxld._core.new_rows import for_each_row, rows_like
-from jaxld._core.result import Result, Status, column_names, first_problem, warn_unless_ok
+from jaxld._core.padding import crop, pad_table
+from jaxld._core.result import Result, Status, column_names, first_problem, warn_unless_ok, with_fields
 from jaxld._core.rows import Rows, flatten, read_rows, require_float32_resolves
-from jaxld._core.sample import FEWEST_INLIERS, Sample, take_sample
+from jaxld._core.sample import FEWEST_INLIERS, NEARLY_ALL
 from jaxld._core.shapes import Shapes, column_deviations
 from jaxld._core.sharding import on_any_mesh
 from jaxld._core.stage import is_traced, stage
-from jaxld._core.stats import (
-    average,
-    effective_count,
-    gaussian_edge,
-    population_spread,
-    principal_axes,
-    quantile,
-    squares_from,
-)
-from jaxld.mean.filter import Filtered, spectral_filter
-from jaxld.mean.shape import filter_any_shape
-from jaxld.mean.start import first_guess
-from jaxld.multifilter import Subset, Tails, certificate, spectral_check
+from jaxld._core.stats import effective_count, gaussian_edge, population_spread
+from jaxld.mean.covariance import principal_components, shrunk_covariance
+from jaxld.mean.filter import filter_rows
+from jaxld.mean.radius import mean_radius, sigma_bound
+
+MOST_INCOMPLETE = 0.05  # of the rows may lack some of their cells without a warning; they are left out
 
 
 class RobustMean(Result):
@@ -41,8 +38,9 @@ class RobustMean(Result):
     Attributes:
         mean: the estimate, shaped like one row.
         sigma: the bound on the inliers' spread, as given or as estimated.
-        radius: the true mean is within this distance of `mean` with probability 0.999, if `sigma` is right.
-        row_weights: each row's share in `mean`; zero for rejected rows.
+        radius: the true mean is within this distance of `mean` with probability 0.999, if the inliers are
+            Gaussian and `sigma` is right.
+        row_weights: each row's share in `mean`: zero for a rejected row, and reduced for a doubtful one.
         shapes: the kept rows' covariance, in the compact form of `Mixture`; None if `sigma` was given.
         columns: the labels of the data frame that was fitted, by which later frames are read.
     """
@@ -84,7 +82,8 @@ class RobustMean(Result):
 
 def _distances(model: tuple[Array, Array, Shapes | None], x: Float[Array, "rows dim"]) -> Float[Array, " rows"]:
     (mean, sigma, shapes), finite = model, jnp.isfinite(x).all(1)
-    y = jnp.where(finite[:, None], x - mean, 0)
+    limit = jax.lax.stop_gradient(HUGE * (sigma if shapes is None else shapes.units))  # whitening must not overflow
+    y = jnp.where(finite[:, None], jnp.clip(x - mean, -limit, limit), 0)
     y = y / sigma if shapes is None else shapes.take(0).whiten(y)
     return jnp.where(finite, root(squared_norm(jnp.clip(y, -HUGE, HUGE))), jnp.inf)
 
@@ -105,76 +104,83 @@ def robust_mean(
     """
     eps, sigma = check_eps(eps), check_sigma(sigma)
     rows, layout = read_rows(x, sample_weight, 1 - eps)
-    result = layout.label(_estimate(rows, eps, sigma, own_key(key)), "mean")
+    result = _estimate(pad_table(rows), eps, sigma, own_key(key))
+    result = layout.label(_without_padding(result, *rows.x.shape), "mean")
     warn_unless_ok(result, rows.x, layout.columns)
     return result
 
 
+def _without_padding(result: RobustMean, count: int, dim: int) -> RobustMean:
+    if (shapes := result.shapes) is not None:
+        rank = min(count, dim)
+        basis, axes = crop(crop(shapes.basis, dim), rank, 0), crop(crop(shapes.axes, rank), rank, 1)
+        shapes = dataclasses.replace(shapes, units=crop(shapes.units, dim), basis=basis, axes=axes)
+    return with_fields(result, mean=crop(result.mean, dim), row_weights=crop(result.row_weights, count), shapes=shapes)
+
+
 @stage()
 def _estimate(rows: Rows, eps: ArrayLike, sigma: ArrayLike | None, key: PRNGKeyArray) -> RobustMean:
-    start_key, filter_key, check_key, key = jax.random.split(key, 4)
-    sample = take_sample(rows, 1 - eps, sigma, len(rows.x), key, padded=False)
-    frame = sample.frame
-    shapes = None
-    if sample.sigma is None:
-        own = frame.clean(jax.lax.stop_gradient(rows.x), None)[0]
-        keep, shapes = filter_any_shape(own, sample.weight, 1 / frame.unit, eps, filter_key)
-        filtered = _measured(sample, jnp.where(keep, sample.weight, 0), start_key)
-        shapes = dataclasses.replace(shapes, units=shapes.units * frame.unit)
+    dim = jnp.asarray(rows.dim)
+    weight = jnp.ones(len(rows.x)) if rows.weight is None else rows.weight
+    fixed_x, fixed_weight, sigma = jax.lax.stop_gradient((rows.x, weight, sigma))
+    usable = jnp.isfinite(fixed_x).all(1) & (fixed_weight > 0)
+    problems = _input_problems(fixed_x, fixed_weight, eps, sigma, dim)
+
+    # Unusable rows count towards eps, and the filter is given what is left of it.
+    given = divide(jnp.where(usable, fixed_weight, 0), fixed_weight.sum())
+    usable_share = given.sum()
+    shares, eps_left = divide(given, usable_share), jnp.maximum(1 - divide(jnp.asarray(1 - eps), usable_share), 0)
+    filtered = filter_rows(jnp.where(usable[:, None], fixed_x, 0), shares, eps_left, sigma, dim, key)
+
+    fractions = filtered.fractions
+    kept = jnp.where(fractions > 0, weight, 0) * fractions
+    row_weights = divide(kept, kept.sum())
+    # Offsets from the medians keep their precision, whatever the rows' own magnitude.
+    offsets = jnp.where(fractions[:, None] > 0, rows.x - filtered.medians, 0) / filtered.units
+    shift = dot(row_weights, offsets)
+    mean = filtered.medians + shift * filtered.units
+
+    # The radius is Euclidean, so from here on all the columns have one unit.
+    unit = filtered.units.max()
+    centred = (offsets - shift) * (filtered.units / unit)
+    total_variance = dot(row_weights, squared_norm(centred))
+    fixed_mean, fixed_shares = jax.lax.stop_gradient((mean, row_weights))
+    variance = principal_components(jax.lax.stop_gradient(centred), fixed_shares)[0][0]
+    count = jnp.maximum(effective_count(fixed_shares), 1)
+    if sigma is None:
+        estimate = population_spread(variance, jax.lax.stop_gradient(total_variance) / dim, dim / count)
+        bound, too_wide = sigma_bound(estimate, count), False
+        reported = unit * estimate * _relative_change(root(total_variance))
+        shapes = shrunk_covariance(jax.lax.stop_gradient(offsets - shift), fixed_shares, filtered.units, dim)
     else:
-        # A cut takes more junk than inliers, so twice the junk is enough; but most of the inliers must stay.
-        budget = jnp.maximum(sample.weight.sum() - jnp.maximum(1 - 2 * eps, 0.75 * (1 - eps)), 0)
-        centre, suspect = first_guess(sample.x, sample.weight, eps, start_key)
-        filtered = spectral_filter(
-            sample.x, sample.weight, centre, budget, sample.sigma, frame.dim, filter_key, suspect=suspect
-        )
-    radius, fits = _certify(sample, filtered, eps, check_key)
+        bound, reported, shapes = sigma / unit, jnp.asarray(sigma, float), None
+        too_wide = ~(variance <= (2 * bound * gaussian_edge(dim, count)) ** 2)  # pyright: ignore[reportArgumentType]
 
-    x, weight = frame.clean(rows.x, rows.weight)
-    weight = jnp.where(filtered.weight > 0, weight, 0)
-    shares, pivot = divide(weight, weight.sum()), frame.lift(filtered.centre)
-    mean = pivot + sum_rows(lambda shares, x: dot(shares, x - pivot), shares, x)
-    spread = filtered.sigma
-    if sigma is None:  # its derivative is that of the rows' overall spread, which it is a multiple of
-        overall = root(jnp.sum(shares * squared_norm(x - mean)))
-        spread *= jnp.where(overall > 0, divide(overall, jax.lax.stop_gradient(overall)), 1)
-    too_few = sigma is None and (1 - eps) * effective_count(sample.weight) < FEWEST_INLIERS
-    problems = frame.problems | {Status.TOO_FEW_ROWS: too_few, Status.TOO_MUCH_JUNK: ~fits | filtered.cutting}
-    radius = jnp.where(frame.searchable & ~jnp.asarray(too_few), radius, jnp.inf)
-    return RobustMean(
-        mean=mean * frame.unit,
-        sigma=spread * frame.unit if sigma is None else jax.lax.stop_gradient(jnp.asarray(sigma, float)),
-        radius=radius * frame.unit,
-        row_weights=shares,
-        code=first_problem(problems),
-        shapes=shapes,
-    )
+    distances = root(squared_norm(jnp.clip(jnp.where(usable[:, None], fixed_x - fixed_mean, 0) / unit, -HUGE, HUGE)))
+    radius = unit * mean_radius(distances, given, given * fractions, variance, eps, bound, dim)
+    radius += 4 * jnp.finfo(mean.dtype).eps * jnp.sqrt(dim) * jnp.abs(fixed_mean).max()  # the mean's rounding
+    unbounded = problems[Status.BAD_ARGUMENT] | problems[Status.TOO_FEW_ROWS] | jnp.isnan(radius)
+    code = first_problem(problems | {Status.TOO_MUCH_JUNK: filtered.too_much_junk | too_wide})
+    return RobustMean(mean, reported, jnp.where(unbounded, jnp.inf, radius), row_weights, code, shapes)
 
 
-def _measured(sample: Sample, weight: Float[Array, " rows"], key: PRNGKeyArray) -> Filtered:
-    """The centre of the rows that were kept, and the largest spread of the population behind them."""
-    shares, centre, dim = divide(weight, weight.sum()), average(sample.x, weight), sample.frame.dim
-    bulk = jnp.sum(shares * squares_from(sample.x, centre)) / dim
-    top = principal_axes(sample.x, shares, centre, 1, key)[1][0]
-    sigma = population_spread(top, bulk, dim / jnp.maximum(effective_count(weight), 1))
-    return Filtered(weight, centre, sigma, jnp.asarray(False), jnp.zeros((), int))
+def _input_problems(
+    x: Float[Array, "rows dim"], weight: Float[Array, " rows"], eps: ArrayLike, sigma: ArrayLike | None, dim: ArrayLike
+) -> dict[Status, Bool[Array, ""]]:
+    """What is wrong before any row is filtered. Traced arguments can only be checked here."""
+    sound = jnp.all((weight >= 0) & jnp.isfinite(weight)) & (weight.max() > 0)
+    if sigma is not None:
+        sound &= jnp.isfinite(sigma) & jnp.greater(sigma, 0)
+    shares, missing = divide(weight, weight.sum()), jnp.sum(~jnp.isfinite(x), axis=1)
+    complete = jnp.where(missing == 0, shares, 0)
+    incomplete = jnp.sum(shares, where=(missing > 0) & (missing < dim))
+    return {
+        Status.BAD_ARGUMENT: ~sound,
+        Status.MISSING_VALUES: (complete.sum() < NEARLY_ALL * (1 - eps)) | (incomplete > MOST_INCOMPLETE + 1e-6),
+        Status.TOO_FEW_ROWS: (jnp.sum(complete > 0) * (1 - eps) < FEWEST_INLIERS) & (sigma is None),
+    }
 
 
-def _certify(sample: Sample, filtered: Filtered, eps: ArrayLike, key: PRNGKeyArray) -> tuple[Array, Array]:
-    """The radius, which charges every removed row as an inlier unless it cannot be one; and whether the model fits."""
-    tails = Tails.of(sample.weight, 1 - eps, sample.frame.dim)
-    blur = rounding(filtered.centre)
-    sigma = jnp.maximum(filtered.sigma, blur / sample.frame.dim**0.5 + 1e-15)
-    # More than the junk's weight lies within `typical`, so some inlier does, and all are within a diameter of it.
-    distance = root(squares_from(sample.x, filtered.centre))
-    typical = quantile(distance, sample.weight, sample.weight.sum() - 0.99 * tails.mass)
-    doubtful = (filtered.weight == 0) & (distance <= typical + 2 * sigma * tails.radius)
-    kept = 1 - jnp.sum(jnp.where(doubtful, sample.weight, 0)) / tails.mass
-    subset = Subset.of(sample.x, filtered.weight, sigma, kept, tails)
-    spectrum = spectral_check(subset, 1, key)
-    fits = (sample.weight.sum() >= tails.mass) & (kept > 0)
-    if sample.sigma is None:  # rows of any shape fit, but a cut takes a few of them along with the junk
-        fits &= 1 - filtered.weight.sum() <= 1.25 * eps + 0.02 + jax.lax.rsqrt(effective_count(sample.weight))
-    else:
-        fits &= spectrum.bounds[0] <= (2 * gaussian_edge(sample.frame.dim, tails.count)) ** 2
-    return certificate(subset, spectrum, 1) * sigma + blur, fits
+def _relative_change(value: Float[Array, ""]) -> Float[Array, ""]:
+    """1, with the derivative of the logarithm of `value`."""
+    return jnp.where(value > 0, divide(value, jax.lax.stop_gradient(value)), 1)

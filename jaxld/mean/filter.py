@@ -1,168 +1,91 @@
-"""The spectral filter for a minority of junk (Diakonikolas, Kamath, Kane, Li, Moitra and Stewart, 2016)."""
+"""Weights that leave out a minority of junk, for rows in any units.
+
+The rows are centred on their medians and put in common units. Very far rows are removed, and the spectral filter
+does the rest. What it may trim depends on what is known:
+
+- With `sigma`, it trims until no direction has more variance than the inliers could show.
+- Without, it trims the share `eps` of a few rows, which cannot show whether they hold junk. Many rows can, and
+  trimming would bias a skewed class by more than its standard error. So the number of rows trimmed stops growing.
+"""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.stats import norm
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from jaxld._core.blocks import map_rows, sum_by_label
-from jaxld._core.linalg import divide, dot, root, squared_norm
-from jaxld._core.stats import (
-    chi_square_bound,
-    dips,
-    effective_count,
-    gaussian_edge,
-    population_spread,
-    principal_axes,
-    quantile,
-    squares_from,
-)
+from jaxld._core.linalg import HUGE, divide, dot, root, squared_norm
+from jaxld.mean.columns import column_units, measure_columns
+from jaxld.mean.moments import points_with_gram
+from jaxld.mean.projections import supports_pursuit
+from jaxld.mean.quantiles import weighted_quantiles
+from jaxld.mean.spectral import Limits, least_after_cut, spectral_filter
 
-MAX_ROUNDS = 24
-BINS = 128
-LONG_TAIL = 1.5  # trimmed deviations over which an exponential's tail falls by e
-CREDIBLE = 50  # rows; fewer cannot tell a long tail from junk, and lose less by trimming it than chance costs them
-VALLEY = 1.7  # standard errors; any more, and four rows of junk could not show one
-WINDOW = 0.5  # deviations to each side, over which the density of distances is averaged
+FENCE = 40  # quartile spreads beyond the median distance; an exponential passes it once in 10,000 rows
+FEW_ROWS = 40  # up to so many rows, and so many more for each column, the whole share eps is trimmed
+FEW_ROWS_PER_COLUMN = 8
+ROUNDED = 0.25  # a row that lost under this share of its weight is kept whole, and one that kept under it is rejected
 
 
 class Filtered(NamedTuple):
-    weight: Float[Array, " rows"]  # the given weight, or zero
-    centre: Float[Array, " dim"]
-    sigma: Float[Array, ""]
-    cutting: Bool[Array, ""]  # whether the last round still found rows to remove
-    rounds: Array
+    fractions: Float[Array, " rows"]  # of each row's weight that is kept
+    medians: Float[Array, " dim"]
+    units: Float[Array, " dim"]
+    too_much_junk: Bool[Array, ""]
 
 
-def spectral_filter(
-    x: Float[Array, "rows span"],
-    weight: Float[Array, " rows"],
-    centre: Float[Array, " span"],
-    budget: ArrayLike,
-    sigma: Float[Array, ""] | None,
-    dim: int,
-    key: PRNGKeyArray,
-    directions: int = 32,
-    suspect: Bool[Array, " rows"] | bool = False,
-    lenient: ArrayLike = False,
-) -> Filtered:
-    """Remove rows, of weight `budget` at most, until no direction spreads more than a Gaussian sample would.
-
-    `centre` is a rough first guess, and `dim` the dimension that the rows came from. Without `sigma`, the rows'
-    robust spread stands in for it, and very far rows must be gone already.
-    One round treats up to `directions` bad directions together. The
-    `suspect` rows are judged like any others, but have no say in the centre and spread by which all are judged.
-    `lenient` is for rows whose core has been whitened: a long tail then stays, unless its rows gather further out.
-    """
-    least = weight.sum() - budget
-
-    def one_round(state: Filtered) -> Filtered:
-        squares, near = squares_from(x, state.centre), state.weight
-        if sigma is not None:  # very far rows would swamp the covariance in float32; no Gaussian has them
-            reach = 64 * jnp.maximum(quantile(squares, near, 0.5 * near.sum()), dim * sigma**2)
-            near = jnp.where((squares <= reach) | (jnp.sum(near, where=squares <= reach) < least), near, 0)
-        shares = divide(near, near.sum())
-        round_key, count = jax.random.fold_in(key, state.rounds), jnp.maximum(effective_count(near), 1)
-        shift, variances, axes = principal_axes(x, shares, state.centre, directions, round_key)
-        bulk = (jnp.sum(shares * squares) - squared_norm(shift)) / dim
-
-        def look_closer() -> tuple[Array, Array]:
-            along = map_rows(lambda x, near: jnp.where(near > 0, dot(axes, (x - state.centre - shift).T), 0), x, near)
-            voice = jnp.where(suspect, 0, shares)
-            voice = jnp.where(voice.any(), divide(voice, voice.sum()), shares)
-            if sigma is None:
-                widest = jnp.maximum(_trimmed_variances(along, voice).max(), jnp.where(lenient, 1, 0))
-                spread = root(widest) * (1 + 3 / jnp.sqrt(count))
-            else:
-                widest, spread = variances[0], sigma * gaussian_edge(dim, count)
-            bad = jnp.sum(along**2 * shares, axis=1) > spread**2
-            along = jnp.where(bad[:, None], along, 0)
-            keep = _inside_threshold(along, bad.sum(), spread, shares, voice, least / near.sum(), lenient)
-            return keep | ~bad.any(), widest
-
-        # Rows that look like one round Gaussian, in their spectrum and in their lengths, need no trimming.
-        allowed = jnp.where(_is_even(squares, shares, dim), bulk, 0) if sigma is None else sigma**2
-        if sigma is None:  # on a line, two far groups have even lengths too
-            allowed = jnp.where(jnp.any(suspect & (near > 0)), 0, allowed)
-        calm = variances[0] <= allowed * gaussian_edge(dim, count) ** 2
-        keep, widest = jax.lax.cond(calm, lambda: (near > 0, variances[0]), look_closer)
-        estimate = population_spread(widest, bulk, dim / count) if sigma is None else sigma
-        kept = jnp.where(keep, near, 0)
-        removed = jnp.any((kept == 0) & (state.weight > 0))
-        return Filtered(kept, state.centre + shift, estimate, removed, state.rounds + 1)
-
-    start = Filtered(weight, centre, jnp.zeros(()), jnp.asarray(True), jnp.zeros((), int))
-    return jax.lax.while_loop(lambda state: state.cutting & (state.rounds < MAX_ROUNDS), one_round, start)
-
-
-def _is_even(squares: Float[Array, " rows"], shares: Float[Array, " rows"], dim: int) -> Bool[Array, ""]:
-    """Whether the rows' lengths vary as little as one round Gaussian's."""
-    relative = divide(jnp.where(shares > 0, squares, 0), jnp.sum(shares * squares))
-    return jnp.sum(shares * (relative - 1) ** 2) <= 2.6 / dim
-
-
-def _trimmed_variances(along: Float[Array, "axes rows"], shares: Float[Array, " rows"]) -> Float[Array, " axes"]:
-    """Each axis's variance, from the Gaussian that is refitted to the rows within 2.5 deviations of itself."""
-
-    def refit(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        offsets = along - state[0][:, None]
-        # The first, narrower windows leave a large minority group behind.
-        width = jnp.where(i < 3, 1.2, 2.5)
-        scores = divide(offsets**2, state[1][:, None])
-        # Junk in many directions is moderate along each axis, and stands out only in all of them together.
-        near = dot(jnp.ones(len(along)), scores) <= chi_square_bound(len(along), 3.0)
-        inside = jnp.where(near & (offsets**2 <= width**2 * state[1][:, None]), shares, 0)
-        inside = divide(inside, inside.sum(1, keepdims=True))
-        shift = jnp.sum(inside * offsets, axis=1)
-        variance = jnp.sum(inside * offsets**2, axis=1) - shift**2
-        return state[0] + shift, variance / (1 - 2 * width * norm.pdf(width) / (2 * norm.cdf(width) - 1))
-
-    half = jax.vmap(lambda row: quantile(row - row.min(), shares, 0.5) + row.min())
-    centres = half(along)
-    deviations = jax.vmap(lambda row: quantile(row**2, shares, 0.5))(along - centres[:, None])
-    return jax.lax.fori_loop(0, 7, refit, (centres, deviations / 0.455))[1]
-
-
-def _inside_threshold(
-    along: Float[Array, "axes rows"],
-    rank: Array,
-    spread: Array,
+def filter_rows(
+    x: Float[Array, "rows dim"],
     shares: Float[Array, " rows"],
-    voice: Float[Array, " rows"],
-    least: Array,
-    lenient: ArrayLike,
-) -> Bool[Array, " rows"]:
-    """Cut on the distance within the bad subspace, where the tail most exceeds twice that of a Gaussian."""
+    eps: ArrayLike,
+    sigma: ArrayLike | None,
+    dim: ArrayLike,
+    key: PRNGKeyArray,
+) -> Filtered:
+    """`x` is finite, and `shares` sum to 1. `dim` counts the columns that are not padding."""
+    count = 1 / jnp.maximum(squared_norm(shares), 1 / len(x))  # Kish's effective number of rows
+    least = least_after_cut(eps, margin=jax.lax.rsqrt(count))
+    columns = measure_columns(x, shares, least_after_cut(eps), key)
+    units = column_units(columns.scales) if sigma is None else jnp.full(x.shape[1], sigma)
+    tiny = float(jnp.finfo(x.dtype).tiny)
+    units = jnp.clip(units, tiny, 1 / tiny)  # so that their reciprocals are normal numbers too
+    offsets = jnp.clip((x - columns.medians) / units, -HUGE, HUGE)
+    bandwidths = columns.bandwidths / units
+    if sigma is None:
+        dim = jnp.sum(columns.scales > 0, dtype=float)
+        offsets = jnp.where(columns.scales > 0, offsets, HUGE * jnp.sign(offsets))
+    else:
+        bandwidths = jnp.minimum(bandwidths, 1)
 
-    def squares_about(centre: Array) -> Array:
-        return dot(jnp.ones(len(along)), (along - centre[:, None]) ** 2)
+    typical, near = _within_fence(root(squared_norm(offsets)), shares, dim)
+    weight = jnp.where(near, shares, 0)
+    points, bandwidths = jnp.where(weight[:, None] > 0, offsets / typical, 0), bandwidths / typical
+    if x.shape[1] > len(x):
+        points, bandwidths = points_with_gram(dot(points, points.T)), None
 
-    def recentre(_: Array, centre: Array) -> Array:
-        squares = squares_about(centre)
-        nearer = jnp.where(squares <= quantile(squares, voice, 0.5), voice, 0)
-        return divide(jnp.sum(along * nearer, axis=1), nearer.sum())
-
-    centre = jax.lax.fori_loop(0, 4, recentre, jnp.zeros(len(along)))
-    degrees = jnp.maximum(rank, 1)
-    width = (jnp.sqrt(degrees) + 8) / BINS
-    distance = jnp.sqrt(squares_about(centre)) / jnp.maximum(spread, 1e-18)
-    bins = jnp.minimum(distance / width, BINS - 1).astype(jnp.int32)
-    histogram = sum_by_label(shares, bins, BINS)
-    tail = jax.lax.cumsum(histogram, reverse=True)
-    # Wilson and Hilferty's approximation of the chi-square tail.
-    skew = 2 / (9 * degrees)
-    gaussian = norm.sf((((width * jnp.arange(BINS)) ** 2 / degrees) ** (1 / 3) - 1 + skew) / jnp.sqrt(skew))
-    edges = width * jnp.arange(BINS, dtype=float)
-    count = effective_count(shares)
-    long = jnp.maximum(count / (count + CREDIBLE) * jnp.exp((jnp.sqrt(degrees) - 1 - edges) / LONG_TAIL), gaussian)
-    expected = jnp.where(lenient & ~_in_valley(histogram * count, edges), long, gaussian)
-    excess = jnp.where(1 - tail >= least, tail - 2 * expected, 0)
-    return (bins < jnp.argmax(excess)) | (excess.max() <= 0)
+    if sigma is None:
+        limits = Limits(trimmed_share(eps, count, dim), least_after_trim=1 - eps, least_after_cut=least)
+    else:
+        edge = 1 + (jnp.sqrt(dim) + 1) * jax.lax.rsqrt(count)  # about the most that a Gaussian sample shows
+        limits = Limits(1 - least, least_after_trim=least, least_after_cut=least, variance=(edge / typical) ** 2)
+    pursuit_dim = dim if sigma is None and supports_pursuit(*x.shape) else None
+    end = spectral_filter(points, weight, count, limits, bandwidths=bandwidths, pursuit_dim=pursuit_dim)
+    fractions = jnp.clip((divide(end.weight, shares) - ROUNDED) / (1 - 2 * ROUNDED), 0, 1)
+    return Filtered(fractions, columns.medians, units, end.heavy_group | (weight.sum() < least))
 
 
-def _in_valley(counts: Float[Array, " bins"], edges: Float[Array, " bins"]) -> Bool[Array, " bins"]:
-    """Where the rows are thinner than both nearer in and further out. The last bin has no width, and is left out."""
-    windows = dot((jnp.abs(edges[:, None] - edges[None, :-1]) <= WINDOW).astype(float), counts[:-1])
-    return dips(windows) > VALLEY
+def trimmed_share(eps: ArrayLike, count: ArrayLike, dim: ArrayLike) -> Float[Array, ""]:
+    """The weight to trim where nothing shows whether there is junk: `eps` of a few rows, and less of many."""
+    return jnp.minimum((FEW_ROWS + FEW_ROWS_PER_COLUMN * dim) / count, 1) * eps
+
+
+def _within_fence(
+    distances: Float[Array, " rows"], shares: Float[Array, " rows"], dim: ArrayLike
+) -> tuple[Float[Array, ""], Bool[Array, " rows"]]:
+    """The typical distance, and the rows that are not far beyond it. Far rows would swamp a float32 covariance.
+
+    Tight junk can shrink the quartiles, so they count as no less than those of a standard Gaussian.
+    """
+    quartile, median = weighted_quantiles(distances[:, None], shares, jnp.array([0.25, 0.5]))
+    typical = jnp.maximum(median, jnp.sqrt(jnp.maximum(dim, 1)))
+    return typical, distances <= typical + FENCE * jnp.maximum(median - quartile, 0.5)

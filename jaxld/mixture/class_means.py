@@ -2,18 +2,20 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxld._core.linalg import root
+from jaxld._core.linalg import divide, root
 from jaxld._core.rows import Rows
 from jaxld._core.sample import Sample
 from jaxld._core.shapes import gate, score_rows
 from jaxld._core.stage import stage
-from jaxld._core.stats import moments, widest_spread
+from jaxld._core.stats import effective_count, gaussian_edge, moments, widest_spread
 from jaxld.fit import SLACK, Averages
-from jaxld.mean.filter import spectral_filter
+from jaxld.mean.filter import trimmed_share
+from jaxld.mean.spectral import Limits, spectral_filter
 
 FILTERED = 0.25  # of a class's rows at most
+FARTHEST = 100  # typical distances; a row is clipped there, so that it cannot overflow the filter's powers
 
 
 @stage("length")
@@ -21,7 +23,7 @@ def class_means(
     rows: Rows, sample: Sample, reduced: Sample, label: Int[Array, " rows"], length: int, key: PRNGKeyArray
 ) -> Averages:
     """Rows go to their likeliest class. Each class is then filtered in all the columns, and must come out round."""
-    frame, count, (filter_key, key) = sample.frame, label.max() + 1, jax.random.split(key)
+    frame, count = sample.frame, label.max() + 1
     mass, centres, variances = moments(reduced.x, sample.weight, label, length)
     sigmas = jnp.maximum(root(variances), 1e-12)
     scores, within = score_rows(centres, sigmas, jnp.sqrt(gate(reduced.frame.dim)) * sigmas, None, reduced.x)
@@ -31,12 +33,22 @@ def class_means(
 
     def filter_class(j: Array, label: Array) -> Array:
         own = jnp.where(label == j, sample.weight, 0)
-        problem = sample.x, own, centres[j], FILTERED * own.sum(), sigmas[j], frame.dim, filter_key
-        kept = spectral_filter(*problem, lenient=True).weight  # or it would trim any shape into a sphere
-        return jnp.where((label == j) & (kept == 0), -1, label)
+        kept = _kept_rows(sample.x - centres[j], divide(own, own.sum()), sigmas[j], frame.dim)
+        return jnp.where((label == j) & ~kept, -1, label)
 
     label = jax.lax.fori_loop(0, count, filter_class, label)
     least = widest_spread(sample.x, jnp.where(label < 0, 0, sample.weight), label, length, frame.dim, key).least
     x, weight = sample.as_given(rows)
     mass, means, variances = moments(x, jnp.where(label < 0, 0, weight), label, length)
     return Averages(means, variances, jnp.where(least <= SLACK * root(variances), mass, 0))
+
+
+def _kept_rows(
+    offsets: Float[Array, "rows span"], shares: Float[Array, " rows"], sigma: Float[Array, ""], dim: int
+) -> Bool[Array, " rows"]:
+    """The rows that keep most of their weight. Little is trimmed, or any shape would come out round."""
+    count, typical = jnp.maximum(effective_count(shares), 1), sigma * dim**0.5
+    points = jnp.where(shares[:, None] > 0, jnp.clip(offsets / typical, -FARTHEST, FARTHEST), 0)
+    trimmed, variance = trimmed_share(FILTERED, count, dim), gaussian_edge(dim, count) ** 2 / dim
+    limits = Limits(trimmed, least_after_trim=1 - FILTERED, least_after_cut=1 - FILTERED, variance=variance)
+    return spectral_filter(points, shares, count, limits).weight > shares / 2

@@ -1,4 +1,7 @@
-"""Independent workers do not send the same thing. Colluders who stay near the mean stand out in no other way."""
+"""Lower the weight of workers who send nearly the same gradient.
+
+Independent workers do not send the same thing. Colluders who stay near the mean stand out in no other way.
+"""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int

@@ -1,19 +1,18 @@
-"""An honest majority: clip the longest gradients, and filter on the Gram matrix of the recent steps.
+"""Weights for workers of whom a majority is honest: clip the longest gradients, then run `robust_mean`'s filter.
 
-Unlike workers are outliers at any one step, each in a direction of its own. Junk that moves the mean shares one, and
-keeps it from step to step.
+The filter sees the Gram matrices of the recent steps. Honest workers with unlike data are outliers at any one step,
+each in a direction of its own. Junk that moves the mean shares a direction, and usually keeps it from step to step.
 """
 
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxld._core.linalg import divide, dot, normalise, root, top_component
+from jaxld._core.linalg import divide, dot, factorise, root
+from jaxld.mean.moments import points_with_gram
+from jaxld.mean.spectral import Limits, least_after_cut, spectral_filter
 from jaxld.workers.copies import novelty, squared_gaps
 
-ROUNDS = 16  # each removes at least one worker, and much of those who side with it
-POWER_STEPS = 4  # in a round, from the last round's direction
-LEAST = 2 / 3  # of the honest workers' number stays, whatever the share of the others
+TRIMMED = 1.5  # times the dishonest share: trimming takes honest weight along with theirs
 
 
 def filter_workers(
@@ -22,7 +21,6 @@ def filter_workers(
     history: Float[Array, "workers workers"],
     honest: Int[Array, ""],
     memory: float,
-    key: PRNGKeyArray,
 ) -> tuple[Float[Array, " workers"], Float[Array, "workers workers"]]:
     """The weights, and the new history."""
     lengths = root(jnp.diag(gram))
@@ -30,24 +28,29 @@ def filter_workers(
     longest = jnp.minimum(jnp.sort(jnp.where(usable, lengths, jnp.inf))[honest - 1], lengths.max())
     clip = jnp.where(lengths > longest, divide(longest, lengths), 1)
     scale = divide(clip, longest)
-    history = memory * history + (1 - memory) * gram * scale[:, None] * scale[None]
-    start = novelty(squared_gaps(history), usable, honest)
-    least = jnp.maximum(start.sum() - 2 * (usable.sum() - honest), LEAST * honest)
-    weights = _soft_filter(history, start, 0.999 * least, key) * clip
+    clipped_gram = gram * scale[:, None] * scale[None]
+    history = memory * history + (1 - memory) * clipped_gram
+
+    present = jnp.maximum(usable.sum(), 1)
+    bad_share = 1 - honest / present
+    start = novelty(squared_gaps(history), usable, honest) / present
+    # Discounting copies and trimming together take at most twice the dishonest share.
+    limits = Limits(
+        trimmed=TRIMMED * bad_share,
+        least_after_trim=1 - 2 * bad_share,
+        least_after_cut=least_after_cut(bad_share),
+    )
+    # A direction that is much wider now than in the history is new to it, as when the workers change at every step.
+    remembered = jnp.minimum(divide(_widest_variance(history, start), _widest_variance(clipped_gram, start)), 1)
+    points = points_with_gram(remembered * history + (1 - remembered) * clipped_gram)
+    # A worker who is merely far from the others is no danger once clipped, so only the spectral score counts.
+    weights = clip * spectral_filter(points, start, present, limits, spectral_share=1).weight
     return divide(weights, weights.sum()), history
 
 
-def _soft_filter(gram: Array, start: Array, least: Array, key: PRNGKeyArray) -> Float[Array, " workers"]:
-    """Weights fall with the squared distance along the top eigenvector. The iterate of least eigenvalue is kept."""
-
-    def one_round(state: tuple[Array, Array], noise: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-        weights, along = state
-        shares = divide(weights, weights.sum())
-        along = top_component(gram, shares, normalise(along) + 0.1 * normalise(noise), POWER_STEPS)
-        farthest = jnp.max(along**2, where=weights > 1e-3, initial=0)
-        spread = jnp.where(weights.sum() >= least, dot(shares, along**2), jnp.inf)
-        return (weights * jnp.maximum(1 - divide(along**2, farthest), 0), along), (weights, spread)
-
-    noise = jax.random.normal(key, (ROUNDS, len(gram)))
-    iterates, spreads = jax.lax.scan(one_round, (start, jnp.zeros_like(start)), noise)[1]
-    return iterates[jnp.argmin(spreads)]
+def _widest_variance(gram: Float[Array, "workers workers"], weight: Float[Array, " workers"]) -> Float[Array, ""]:
+    """The largest variance in any direction of the points with this Gram matrix."""
+    shares = divide(weight, weight.sum())
+    means = dot(gram, shares)
+    centred = gram - means[:, None] - means[None] + dot(shares, means)
+    return factorise(jnp.linalg.eigvalsh, centred * jnp.sqrt(jnp.outer(shares, shares)))[-1]
