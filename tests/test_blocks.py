@@ -10,7 +10,7 @@ from jaxld._core.blocks import compact, map_rows, running_sum, sum_by_label, sum
 from jaxld._core.linalg import Anchored, by_squaring, lanczos, squared_distances
 from jaxld._core.noise import choose, noise
 from jaxld._core.stage import stage
-from jaxld._core.stats import covariance, sort_rows
+from jaxld._core.stats import covariance
 
 
 @pytest.mark.parametrize("rows", [1, 64, 65, 256, 1001])
@@ -110,12 +110,6 @@ def test_lanczos_finds_the_top_eigenvalue_where_squares_leave_float32s_range(sca
     diagonal = np.float32(scale * np.linspace(0.1, 1, 20))
     values, _ = stage()(lambda diagonal: lanczos(lambda vector: diagonal * vector, 20, 1, 20, KEY))(diagonal)
     np.testing.assert_allclose(values, [scale], rtol=1e-3)
-
-
-def test_sorting_by_bit_patterns():
-    values = np.float32(np.random.default_rng(0).standard_normal((3, 50)) * np.logspace(-20, 20, 50))
-    values[:, :3] = np.inf, -np.inf, 0
-    np.testing.assert_array_equal(stage()(sort_rows)(values), np.sort(values))
 
 
 def test_noise_is_uniform_and_unrelated_between_places_streams_and_keys():

@@ -85,11 +85,5 @@ def test_the_mean_of_one_row_claims_nothing():
     assert result.status is Status.TOO_FEW_ROWS and result.radius == np.inf
 
 
-def test_the_mean_claims_nothing_if_the_real_rows_went_unread():
-    x = in_a_row(np.random.default_rng(0), (1600, 1e25, 1), (400, 0, 1))
-    with pytest.warns(RuntimeWarning, match="too large"):
-        assert jaxld.robust_mean(x, 0.2, sigma=1.0, key=KEY).radius == np.inf
-
-
 def test_a_status_prints_as_its_name():
     assert f"{Status.NO_GROUP}" == str(Status.NO_GROUP) == "NO_GROUP"

@@ -88,7 +88,7 @@ def test_trusted_rows_put_their_group_first_with_a_radius_that_holds(sigma):
 
 
 def test_trusted_rows_inside_a_long_class_get_their_nearest_rows():
-    x = in_a_row(np.random.default_rng(0), (ROWS, 0, 1)) * np.float32([20] + [1] * 7)
+    x = in_a_row(np.random.default_rng(0), (2000, 0, 1)) * np.float32([20] + [1] * 7)
     trusted = in_a_row(np.random.default_rng(1), (5, 20, 1))
     nearest = x[np.argsort(np.linalg.norm(x - trusted.mean(0), axis=1))[:200]]
     np.testing.assert_allclose(

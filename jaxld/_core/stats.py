@@ -1,6 +1,5 @@
 """Weighted statistics without sorting, for all rows or for each label."""
 
-import math
 from typing import NamedTuple
 
 import jax
@@ -89,16 +88,6 @@ def quantile(values: Float[Array, " rows"], weight: Float[Array, " rows"], mass:
     return jax.lax.bitcast_convert_type(finite, jnp.float32).astype(values.dtype)
 
 
-def sort_rows(values: Float[Array, "... count"]) -> Float[Array, "... count"]:
-    """Along the last axis, for values without NaN. On CPU their bit patterns sort several times faster."""
-    integers = jnp.iinfo(f"int{8 * values.dtype.itemsize}")
-
-    def in_order(bits: Array) -> Array:  # its own inverse
-        return jnp.where(bits < 0, bits ^ integers.max, bits)
-
-    return in_order(jnp.sort(in_order(values.view(integers.dtype)), stable=False)).view(values.dtype)
-
-
 def moments(
     x: Float[Array, "rows dim"], weight: Float[Array, " rows"], label: Int[Array, " rows"], count: int
 ) -> tuple[Float[Array, " count"], Float[Array, "count dim"], Float[Array, " count"]]:
@@ -143,7 +132,7 @@ def widest_spread(
     return Spread(likely, root(top) / gaussian_edge(dim, rows), root(top))
 
 
-def gaussian_edge(dim: int, count: Array) -> Array:
+def gaussian_edge(dim: ArrayLike, count: Array) -> Array:
     """The largest standard deviation that so many rows of a standard Gaussian would show."""
     return 1 + (dim**0.5 + 3) / jnp.sqrt(count)
 
@@ -159,21 +148,6 @@ def population_spread(top: Array, bulk: Array, ratio: Array) -> Array:
     return root(bulk * jnp.maximum(spike, 1))
 
 
-def dips(counts: Float[Array, "... windows"], ripple: float = 0) -> Float[Array, "... windows"]:
-    """How far each window's count falls short of the peaks on both sides of it, in standard errors.
-
-    Those allow for chance, and for a density that varies by the share `ripple` anyway.
-    """
-    axis = counts.ndim - 1
-    peaks = jnp.minimum(jax.lax.cummax(counts, axis), jax.lax.cummax(counts, axis, reverse=True))
-    return (peaks - counts) / jnp.sqrt(peaks + counts + 1 + (ripple * peaks) ** 2)
-
-
 def chi_square_bound(dim: ArrayLike, surprise: ArrayLike) -> Array:
     """A chi-square variable exceeds this with probability at most exp(-surprise) (Laurent and Massart)."""
     return jnp.add(dim + 2 * jnp.sqrt(jnp.multiply(dim, surprise)), 2 * surprise)
-
-
-def log_gamma(a: Array) -> Array:
-    """Stirling's series, within 0.02 from a half up. It compiles far faster than `gammaln`."""
-    return (a - 0.5) * jnp.log(a) - a + math.log(2 * math.pi) / 2 + 1 / (12 * a)

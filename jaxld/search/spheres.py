@@ -20,6 +20,7 @@ from jaxld.search.background import KINDS, Background, scattered_scores
 from jaxld.search.table import Table
 from jaxld.search.units import first_units, scales_within
 
+LESS = 10
 ROUNDS = 6  # of seeding
 STEPS, LAST_STEPS = 4, 10  # of EM after each round, and after the last
 FEWEST_ROWS = 3  # in a sphere: with one left out, the others must still show a spread
@@ -123,7 +124,11 @@ def _hard_em(
 
     def step(_: Array, last: _Assignment) -> _Assignment:
         spheres, scores = fit_spheres(rows, table.evidence, last.label, slots, table.dim, table.least_rows)
-        uniform = background.uniform_score(spheres.counts[1] + UNIFORM_HEAD_START * background.most_uniform)
+        uniform = background.uniform_score(
+            jnp.minimum(
+                spheres.counts[1] + UNIFORM_HEAD_START * background.most_uniform, background.most_uniform - LESS
+            )
+        )
         score, label = peak(jnp.where(slot == 0, scattered, jnp.where(slot == 1, uniform, scores)))
         return _Assignment(label, score, table.y - spheres.centres[last.label])
 
