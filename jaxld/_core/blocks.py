@@ -26,10 +26,6 @@ def cut(array: Array, begin: Array, size: int, axis: int = 0) -> Array:
     return jax.lax.dynamic_slice_in_dim(array, begin, size, axis, allow_negative_indices=False)
 
 
-def paste(array: Array, part: Array, begin: Array) -> Array:
-    return jax.lax.dynamic_update_slice_in_dim(array, part, begin, 0, allow_negative_indices=False)
-
-
 def scan_rows(
     step: Callable[..., tuple[Carry, Any]], start: Carry, width: int, weight: Array | None, *arrays: Array
 ) -> tuple[Carry, Any]:

@@ -42,11 +42,6 @@ def root(square: Array) -> Array:
     return jnp.where(square > 0, jnp.sqrt(jnp.where(square > 0, square, 1)), 0)
 
 
-def log_add(a: Array, b: ArrayLike) -> Array:
-    """`logaddexp`, where one is finite. It does without `log1p`, which is slow on a CPU."""
-    return jnp.maximum(a, b) + jnp.log(1 + jnp.exp(-jnp.abs(a - b)))
-
-
 def rounding(x: Float[Array, "... dim"]) -> Float[Array, "..."]:
     """How far rounding may have moved each point."""
     return 4 * jnp.finfo(x.dtype).eps * root(squared_norm(x))

@@ -51,11 +51,6 @@ class Shapes(eqx.Module):
     def take(self, index: Any) -> "Shapes":
         return dataclasses.replace(self, axes=self.axes[index], residuals=self.residuals[index])
 
-    def with_rank(self, rank: int) -> "Shapes":
-        """The same round shapes, with a basis of zeros."""
-        axes = jnp.broadcast_to(jnp.eye(rank), (len(self.residuals), rank, rank))
-        return dataclasses.replace(self, basis=jnp.zeros((rank, len(self.units))), axes=axes)
-
     def cropped(self, dim: int) -> "Shapes":
         """Without the columns past `dim`, which were padding. Any axes that lay in those came last."""
         rank = min(len(self.basis), dim)

@@ -63,15 +63,6 @@ def either(condition: ArrayLike, if_so: Callable[[], State], if_not: Callable[[]
     return jax.lax.cond(condition, if_so, if_not) if is_traced(condition) else if_so() if condition else if_not()
 
 
-def repeat(going: Callable[[State], ArrayLike], body: Callable[[State], State], state: State) -> State:
-    """`lax.while_loop` over stages. Outside a trace, they keep their own programs, which other loops share."""
-    if is_traced(state):
-        return jax.lax.while_loop(going, body, state)
-    while going(state):
-        state = body(state)
-    return state
-
-
 def on_host(tree: Any) -> Any:
     """Outside a trace, as NumPy arrays, whose operators compile nothing."""
     return tree if is_traced(tree) else jax.device_get(tree)

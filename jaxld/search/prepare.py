@@ -42,19 +42,23 @@ def prepare(x: Float[Array, "rows dim"], mass: Float[Array, " rows"], widest: Ar
 
 
 def _tie_widths(column: Float[Array, " rows"], pilot: Float[Array, " pilot"], count: Array) -> Float[Array, " rows"]:
-    """For each value that is tied in the sorted `pilot`, the wider of the gaps to its neighbours; else zero."""
+    """For each value that is tied in the sorted `pilot`, the gap to its neighbours; else zero."""
     place, end = jnp.arange(len(pilot)), len(pilot) - 1
     first = jax.lax.cummax(jnp.where(pilot > jnp.roll(pilot, 1), place, 0))  # of each run of equal values
     last = jax.lax.cummin(jnp.where(pilot < jnp.roll(pilot, -1), place, end), reverse=True)
     tied = last > first
 
-    # A neighbour is the next tied value, if only a few stray ones lie before it.
+    # On a lattice a neighbour is the next tied value, if only a few stray ones lie before it.
     previous_tie = jax.lax.cummax(jnp.where(tied, place, 0))[jnp.maximum(first - 1, 0)]
     next_tie = jax.lax.cummin(jnp.where(tied, place, end), reverse=True)[jnp.minimum(last + 1, end)]
     steps = 1 + (last - first) // STRAYS
-    below = pilot[jnp.maximum(first - steps, previous_tie)]
-    above = pilot[jnp.minimum(jnp.minimum(last + steps, next_tie), count - 1)]
-    widths = jnp.where(tied, jnp.maximum(pilot - below, above - pilot), 0)
+    below = jnp.maximum(first - steps, previous_tie)
+    above = jnp.minimum(jnp.minimum(last + steps, next_tie), count - 1)
+    neighbours = jnp.stack([below, above])
+    gaps = jnp.abs(pilot[neighbours] - pilot)
+    on_lattice = jnp.where(tied[neighbours], gaps, 0).max(0)
+    alone = jnp.where(gaps.min(0) > 0, gaps.min(0), gaps.max(0))  # the wider gap may be to junk
+    widths = jnp.where(tied, jnp.where(on_lattice > 0, on_lattice, alone), 0)
 
     found = jnp.searchsorted(pilot, column)
     return jnp.where(pilot[found] == column, widths[found], 0)

@@ -16,11 +16,10 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 from jaxld._core.blocks import sum_by_label
 from jaxld._core.linalg import Anchored, dot, peak, rounding, squared_distances, squared_norm
 from jaxld._core.noise import noise
-from jaxld.search.background import KINDS, Background, scattered_scores
+from jaxld.search.background import KINDS, SLABS, Background, scattered_scores
 from jaxld.search.table import Table
 from jaxld.search.units import first_units, scales_within
 
-LESS = 10
 ROUNDS = 6  # of seeding
 STEPS, LAST_STEPS = 4, 10  # of EM after each round, and after the last
 FEWEST_ROWS = 3  # in a sphere: with one left out, the others must still show a spread
@@ -121,14 +120,12 @@ def _hard_em(
     table: Table, background: Background, rows: Anchored, label: Int[Array, " rows"], slots: int, steps: Array
 ) -> _Assignment:
     scattered, slot = scattered_scores(table, table.dim), jnp.arange(slots)[:, None]
+    head_start = UNIFORM_HEAD_START * background.most_uniform
+    surely_room = background.most_uniform - SLABS  # any rows at all put one in each end slab
 
     def step(_: Array, last: _Assignment) -> _Assignment:
         spheres, scores = fit_spheres(rows, table.evidence, last.label, slots, table.dim, table.least_rows)
-        uniform = background.uniform_score(
-            jnp.minimum(
-                spheres.counts[1] + UNIFORM_HEAD_START * background.most_uniform, background.most_uniform - LESS
-            )
-        )
+        uniform = background.uniform_score(jnp.minimum(spheres.counts[1] + head_start, surely_room))
         score, label = peak(jnp.where(slot == 0, scattered, jnp.where(slot == 1, uniform, scores)))
         return _Assignment(label, score, table.y - spheres.centres[last.label])
 
