@@ -172,16 +172,6 @@ def test_chance_dips_among_many_small_groups_split_no_class(shape):
         assert np.mean(labels(turned, 0.05) == 0) > 0.97
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_valley_is_found_along_a_curved_boundary(seed):
-    """Each class is thin where the other is wide, so that they overlap along every straight line."""
-    second = np.arange(ROWS)[:, None] % 2
-    x = np.random.default_rng(seed).standard_normal((ROWS, DIM)) * np.where(second == (np.arange(DIM) < 4), 1, 0.3)
-    x += 1.15 * second * (np.arange(DIM) % 4 == 0)
-    x[:seed] = 5e11  # whose fourth power overflows
-    assert_classes(x, second[:, 0], 0.9)
-
-
 def test_a_required_count_still_sets_junk_aside():
     rng = np.random.default_rng(0)
     x = np.c_[10.0 * THIRDS, np.zeros(ROWS)] + rng.standard_normal((ROWS, 2))

@@ -76,7 +76,7 @@ def list_decode(
     arguments.require_size_if_traced(size, (sample, trusted, key))
     proposed, sigmas = None, sample.guesses
     if polish or sigma is None:
-        proposed = propose(rows, sample, search(rows, sample, SEARCHED * alpha, key), alpha, trusted, key)
+        proposed = propose(rows, sample, search(rows, sample, SEARCHED * alpha, key, clumpy=True), alpha, trusted, key)
         proposed, sigmas = proposed if polish else None, proposed.guesses
 
     forest, model, tree = confine(sample, settings, key, sigmas, compiled=size is not None, progress=progress)

@@ -47,7 +47,8 @@ def scattered_scores(table: Table, dim: Array) -> Float[Array, " rows"]:
     typical = divide(dot(table.evidence, log_radius), table.evidence.sum())  # within this the density is flat
     log_surface = math.log(2) + dim / 2 * math.log(math.pi) - gammaln(dim / 2)
     log_count = jnp.log(SCATTERED * table.evidence.sum())
-    return log_count - math.log(DECADES * math.log(10)) - log_surface - dim * jnp.maximum(log_radius, typical)
+    scores = log_count - math.log(DECADES * math.log(10)) - log_surface - dim * jnp.maximum(log_radius, typical)
+    return jnp.where(table.varies.any(), scores, -jnp.inf)  # equal rows are a group
 
 
 def fills_the_box(x: Float[Array, "rows dim"], members: Float[Array, "k rows"]) -> Bool[Array, " k"]:

@@ -15,6 +15,7 @@ from jaxld.search.space import Projection, Space
 from jaxld.search.table import RANK, Table
 
 CONSTANT = 1e-3  # the unit of a constant column beside the others', so that a row which differs there is junk
+BY_CHANCE = 10  # rows; so few in the classes' tails are no sign of uniform junk
 CORE = 2.5  # deviations of the squared distance; the background takes no row within them
 
 
@@ -64,6 +65,7 @@ def components_of(
 
     # A threshold lies between the Gaussian's farthest member and the nearest row that it lost to the background.
     lost = present & (gaussians.scores < fit.junk_score) & (gaussians.scores >= gaussians.scores.max(0))
+    lost &= fit.uniform_rows > BY_CHANCE
     farthest = jnp.max(gaussians.distances, axis=1, where=own, initial=0)
     nearest = jnp.min(gaussians.distances, axis=1, where=lost, initial=jnp.inf)
     between = jnp.clip((farthest + nearest) / 2, gate(space.dim, CORE), gate(space.dim))

@@ -10,13 +10,14 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxld._core.linalg import divide, dot, factorise, rounding, squared_distances, squared_norm
 from jaxld.search.background import KINDS, Background
 from jaxld.search.space import Projection, Space
 
 FEWEST_ROWS = 2.5
+START = 10  # rows for each dimension that the pooled covariance of the hard labels counts for
 FREEDOM = 6  # degrees of freedom for each dimension
 MOST_STEPS = 12
 CONVERGED = 1e-4  # nats for each row
@@ -27,6 +28,7 @@ class Gaussian(NamedTuple):
     """One piece's fit. Stacked, these are the mixture's."""
 
     count: Float[Array, "*k"]
+    shape: Float[Array, "*k rank rank"]  # its rows' covariance, scaled to a mean variance of 1
     factor: Float[Array, "*k rank rank"]  # the Cholesky factor of its covariance in `Space.z`
     across_variance: Float[Array, "*k"]  # summed over the columns
     distances: Float[Array, "*k rows"]  # squared Mahalanobis distances, each with its row left out
@@ -46,7 +48,7 @@ class Fit(NamedTuple):
     def blank(cls, slots: int, projection: Projection) -> "Fit":
         rows, rank = projection.along.shape
         identities, zeros = jnp.broadcast_to(jnp.eye(rank), (slots, rank, rank)), jnp.zeros((slots, rows))
-        free = Gaussian(jnp.zeros(slots), identities, jnp.ones(slots), zeros, zeros - jnp.inf)
+        free = Gaussian(jnp.zeros(slots), identities, identities, jnp.ones(slots), zeros, zeros - jnp.inf)
         infinity = jnp.full((), jnp.inf, float)
         return cls(free, zeros, jnp.zeros(()), zeros[0], infinity, infinity, jnp.zeros((), int))
 
@@ -58,13 +60,21 @@ def fit_gaussians(
     evidence: Float[Array, " rows"],
     scattered: Float[Array, " rows"],
     background: Background,
+    patience: ArrayLike = 1,
 ) -> Fit:
-    """EM from `members`, on the rows that have `evidence`. Junk that is `scattered` has those scores."""
+    """EM from `members`, on the rows that have `evidence`. Junk that is `scattered` has those scores.
+
+    With more `patience` it takes so many times the steps, and stops at a change so many times smaller.
+    """
 
     def em_step(fit: Fit) -> Fit:
         across = _across_squares(projection, fit.members)
+        # `Space` pools the hard labels' covariances, which are too thin where pieces overlap. Responsibilities mend that.
+        counts, identity = fit.gaussians.count, jnp.eye(len(space.factor))
+        summed = jnp.sum(counts[:, None, None] * fit.gaussians.shape, axis=0) + START * projection.rank * identity
+        pooled = jnp.where(projection.active, summed / (counts.sum() + START * projection.rank), identity)
         gaussians = for_live_slots(
-            lambda k: _fit_one(projection, space, fit.members[k], across[k]), members.any(1), fit.gaussians
+            lambda k: _fit_one(projection, space, pooled, fit.members[k], across[k]), members.any(1), fit.gaussians
         )
         junk = jnp.stack(jnp.broadcast_arrays(scattered, background.uniform_score(fit.uniform_rows)))
         scores = jnp.concatenate([gaussians.scores, junk])
@@ -76,7 +86,7 @@ def fit_gaussians(
         return Fit(gaussians, shares[:-KINDS], shares[-1].sum(), junk.max(0), likelihood, change, fit.steps + 1)
 
     def unsettled(fit: Fit) -> Array:
-        return (fit.change > CONVERGED * evidence.sum()) & (fit.steps < MOST_STEPS)
+        return (patience * fit.change > CONVERGED * evidence.sum()) & (fit.steps < patience * MOST_STEPS)
 
     start = Fit.blank(len(members), projection)._replace(members=members, uniform_rows=background.most_uniform)
     return jax.lax.while_loop(unsettled, em_step, start)
@@ -103,7 +113,11 @@ def _across_squares(projection: Projection, members: Float[Array, "k rows"]) -> 
 
 
 def _fit_one(
-    projection: Projection, space: Space, own: Float[Array, " rows"], across: Float[Array, " rows"]
+    projection: Projection,
+    space: Space,
+    pooled: Float[Array, "rank rank"],
+    own: Float[Array, " rows"],
+    across: Float[Array, " rows"],
 ) -> Gaussian:
     """The M step for one piece, and its part of the E step."""
     rank, count = projection.rank, jnp.maximum(own.sum(), FEWEST_ROWS)
@@ -111,8 +125,9 @@ def _fit_one(
     offsets = (space.z - mean).T
     scatter = dot(offsets * own, offsets.T)
     variance = jnp.trace(scatter) / (rank * (count - 1)) + rounding(mean) ** 2 + 1e-24
-    prior = _prior_rows(scatter / (variance * (count - 1)), count, rank)
-    factor = factorise(jnp.linalg.cholesky, scatter + prior * variance * jnp.eye(len(scatter)))
+    shape = scatter / (variance * (count - 1))
+    prior = _prior_rows(jnp.sum((shape - pooled) ** 2, where=projection.active), count, rank)
+    factor = factorise(jnp.linalg.cholesky, scatter + prior * variance * pooled)
     leverage = jnp.sum(dot(factorise(jnp.linalg.inv, factor), offsets) ** 2, axis=0)
 
     # Leaving a row out moves the mean away by `growth`, and shrinks the determinant by `downdate` (Sherman-Morrison).
@@ -134,16 +149,17 @@ def _fit_one(
         distances += jnp.where(space.across_dim > 0, squares, 0)
     alive = own.sum() > FEWEST_ROWS
     scores = jnp.where(alive, scores, -jnp.inf)
-    return Gaussian(own.sum() * alive, factor * jnp.sqrt(scale), across_variance, distances, scores)
+    return Gaussian(own.sum() * alive, shape, factor * jnp.sqrt(scale), across_variance, distances, scores)
 
 
-def _prior_rows(shape: Float[Array, "rank rank"], count: Array, rank: Array) -> Float[Array, ""]:
-    """How many rows the pooled covariance counts for, beside a piece's own. `shape` has a mean variance of 1.
+def _prior_rows(departure: Float[Array, ""], count: Array, rank: Array) -> Float[Array, ""]:
+    """How many rows the pooled covariance counts for, beside a piece's own.
 
-    This is Ledoit and Wolf's shrinkage: the more of the shape's departure from round that chance explains, the more.
+    This is Ledoit and Wolf's shrinkage: the more of the piece's squared `departure` from it that
+    chance explains, the more.
     """
     chance = rank * (rank + 1) / count
-    real = jnp.maximum(jnp.sum(shape**2) - rank - chance, chance / 20)
+    real = jnp.maximum(departure - chance, chance / 20)
     return jnp.maximum(count * chance / real, rank + 1)
 
 

@@ -32,6 +32,7 @@ SPHERES_PER_COMPONENT = 4  # so that clumps of junk a third as heavy each get on
 FEWEST_SLOTS = 256, 64  # for spheres and for pieces; most tables need no more, and so share a program
 MOST_COMPONENTS = 4096  # linkage compares all pairs
 MOST_SCORES = 2**28  # slots times rows, which is a gigabyte
+PATIENCE = 5  # of the last EM with a required count: groups that the test would join overlap, and EM is then slow
 MERGES = 2  # EM after the first removes most dips that were chance
 
 
@@ -52,14 +53,19 @@ def batch_size(rows: int, share: float, count: int | None = None) -> int:
     return rows if rows <= 1.5 * wanted else wanted
 
 
-def search(rows: Rows, sample: Sample, share: float, key: PRNGKeyArray, count: int | None = None) -> Found:
-    """The components of weight `share` or more, or exactly `count` of them; and lighter ones that lie beside them."""
+def search(
+    rows: Rows, sample: Sample, share: float, key: PRNGKeyArray, count: int | None = None, *, clumpy: bool = False
+) -> Found:
+    """The components of weight `share` or more, or exactly `count` of them; and lighter ones that lie beside them.
+
+    Rows that are `clumpy` may be mostly clumps of junk, and get twice the spheres.
+    """
     size = batch_size(len(rows.x), share, count)
     whole = size == len(rows.x) or len(sample.x) <= 1.5 * size
     batch, index = (sample, np.arange(len(sample.x))) if whole else _subsample(sample, size, key)
     room = min(MOST_SCORES // len(batch.x), MOST_COMPONENTS)
     pieces = max(min(bucket(1 / (PIECE * share), 2), room // 2), FEWEST_SLOTS[1], count or 0)
-    spheres = max(min(bucket(SPHERES_PER_COMPONENT / share, 2), room), FEWEST_SLOTS[0], pieces)
+    spheres = max(min((1 + clumpy) * bucket(max(SPHERES_PER_COMPONENT / share, FEWEST_SLOTS[0]), 2), room), pieces)
 
     learn_units = sample.sigma is None and sample.frame.basis is None
     options = {"spheres": spheres, "pieces": pieces, "count": count}
@@ -96,14 +102,20 @@ def _search(
     projection = project(table, table.evidence * (sphere >= KINDS), key)
     label = _label_pieces(table, projection, sphere, spheres, pieces)
 
-    def refit(classes: _Classes) -> _Classes:
+    def refit(classes: _Classes, patience: Array) -> _Classes:
         members, usable = (classes.label == jnp.arange(pieces)[:, None]) * table.evidence, classes.usable
         if x.shape[1] > RANK:
             uniform = fills_the_box(x, members) & (table.dim > RANK)
             members, usable = members * ~uniform[:, None], usable & ~jnp.append(uniform, False)[classes.label]
         space = whiten(table, projection, members)
         fit = fit_gaussians(
-            projection, space, members, table.evidence * usable, scattered_scores(table, space.dim), background
+            projection,
+            space,
+            members,
+            table.evidence * usable,
+            scattered_scores(table, space.dim),
+            background,
+            patience,
         )
         score, label = peak(fit.gaussians.scores)
         return _Classes(jnp.where(usable & (score > fit.junk_score), label, pieces), usable, space, fit)
@@ -119,7 +131,8 @@ def _search(
         return classes._replace(label=new, usable=usable)
 
     def one_round(turn: Array, classes: _Classes) -> _Classes:  # a loop, so that EM is compiled once
-        return refit(jax.lax.cond(turn > 0, regroup, lambda unchanged: unchanged, classes))
+        patience = jnp.where(turn == MERGES, PATIENCE if count else 1, 1)
+        return refit(jax.lax.cond(turn > 0, regroup, lambda unchanged: unchanged, classes), patience)
 
     usable = (sphere < KINDS) | (label < pieces)  # a light group that touches no other is junk for good
     blank = Space.blank(projection), Fit.blank(pieces, projection)

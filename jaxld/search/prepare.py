@@ -60,8 +60,11 @@ def _tie_widths(column: Float[Array, " rows"], pilot: Float[Array, " pilot"], co
     alone = jnp.where(gaps.min(0) > 0, gaps.min(0), gaps.max(0))  # the wider gap may be to junk
     widths = jnp.where(tied, jnp.where(on_lattice > 0, on_lattice, alone), 0)
 
+    # Where nearly all values are tied, the column is a lattice, and so are the tails that the pilot hardly saw.
+    is_lattice = jnp.sum(~tied & (place < count)) < count / 10
+    step = jnp.where(is_lattice, jnp.min(on_lattice, where=(on_lattice > 0) & (place < count), initial=jnp.inf), 0)
     found = jnp.searchsorted(pilot, column)
-    return jnp.where(pilot[found] == column, widths[found], 0)
+    return jnp.maximum(jnp.where(pilot[found] == column, widths[found], 0), jnp.where(step < jnp.inf, step, 0))
 
 
 def _hashes(x: Float[Array, "rows dim"]) -> UInt32[Array, " rows"]:

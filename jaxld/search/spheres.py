@@ -24,6 +24,7 @@ ROUNDS = 6  # of seeding
 STEPS, LAST_STEPS = 4, 10  # of EM after each round, and after the last
 FEWEST_ROWS = 3  # in a sphere: with one left out, the others must still show a spread
 SEED_ROWS = 4, 48  # few rows find a clump of junk, and many see through the noise of many columns
+WIDENING = 2  # a new sphere may be about so many times as wide as one that it takes rows from
 UNIFORM_HEAD_START = 0.3  # of the most that uniform junk can be; from nothing, hard EM would never let it grow
 
 
@@ -137,17 +138,19 @@ def _seed(
 ) -> Int[Array, " rows"]:
     """New labels, in which empty slots take the neighbourhoods of randomly chosen, poorly explained rows."""
     label, score, evidence = found.label, found.score, table.evidence
-    sums = sum_by_label(evidence[:, None] * jnp.stack([jnp.ones_like(score), score, score**2], 1), label, slots)
-    count, total, squares = sums[label].T
+    terms = jnp.stack([jnp.ones_like(score), score, score**2, squared_norm(found.offsets)], axis=1)
+    sums = sum_by_label(evidence[:, None] * terms, label, slots)
+    count, total, squares, scatter = sums[label].T
     shortfall = (total - count * score) * jax.lax.rsqrt(jnp.maximum(count * squares - total**2, 1e-6))  # in deviations
     size = count / table.least_rows + 1e-9  # a heavy sphere may hide a component, and a light one cannot
     odds = jnp.where(label < KINDS, 3, jnp.minimum(size, 3) / jnp.sqrt(size) * jnp.exp(jnp.clip(shortfall, 0, 3)))
     seeds = jax.lax.top_k(evidence * odds / -jnp.log(uniform), slots // 2)[1]  # draws without replacement
     minus_count, free = jax.lax.top_k(jnp.where(jnp.arange(slots) < KINDS, -jnp.inf, -sums[:, 0]), len(seeds))
 
-    # In many columns tight junk is nearer to a row than its own group is, so far better explained rows are skipped.
-    eligible = (score <= score[seeds, None] + 2 + 1.5 * jnp.sqrt(table.dim)) & (evidence > 0)
-    nearness = jnp.where(eligible, -squared_distances(table.y[seeds], rows), -jnp.inf)
+    # A seed leaves alone the rows of far tighter spheres. In many columns those can be nearer than its own group.
+    to_seeds = squared_distances(table.y[seeds], rows)
+    eligible = (to_seeds * count <= 2 * WIDENING**2 * scatter) & (evidence > 0)
+    nearness = jnp.where(eligible, -to_seeds, -jnp.inf)
     fewest, most = SEED_ROWS
     largest = jnp.clip(table.least_rows, fewest + 1, most)
     sizes = fewest * (largest / fewest) ** jnp.minimum(1.5 * uniform[: len(seeds)], 1)
