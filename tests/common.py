@@ -7,12 +7,18 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 from jaxld import datasets
 
 ROWS, DIM, ALPHA = 2000, 8, 0.1
 KEY = jax.random.key(0)
 ROOT = Path(__file__).parents[1]
+
+
+def known_limit(reason):
+    """A case under "Limits" in docs/mixtures.md. It must fail, so that the page is rewritten when it is mended."""
+    return pytest.mark.xfail(reason=reason, strict=True, raises=AssertionError)
 
 
 def corrupted(attack, seed=0, alpha=ALPHA):

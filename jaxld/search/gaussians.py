@@ -69,7 +69,7 @@ def fit_gaussians(
 
     def em_step(fit: Fit) -> Fit:
         across = _across_squares(projection, fit.members)
-        # `Space` pools the hard labels' covariances, which are too thin where pieces overlap. Responsibilities mend that.
+        # `Space` pooled by hard labels, which makes overlapping pieces too thin. Responsibilities mend that.
         counts, identity = fit.gaussians.count, jnp.eye(len(space.factor))
         summed = jnp.sum(counts[:, None, None] * fit.gaussians.shape, axis=0) + START * projection.rank * identity
         pooled = jnp.where(projection.active, summed / (counts.sum() + START * projection.rank), identity)

@@ -156,5 +156,5 @@ def _seed(
     sizes = fewest * (largest / fewest) ** jnp.minimum(1.5 * uniform[: len(seeds)], 1)
     cutoff = jnp.take_along_axis(jax.lax.top_k(nearness, most)[0], sizes.astype(int)[:, None] - 1, axis=1)
     taken = (nearness >= cutoff) & eligible & (-minus_count[:, None] < FEWEST_ROWS)
-    is_taken, seed = peak(taken.astype(float))
-    return jnp.where(is_taken > 0, free[seed], label)
+    tightest, seed = peak(jnp.where(taken, jnp.maximum(cutoff, -1e30), -jnp.inf))  # of the seeds that want a row
+    return jnp.where(tightest > -jnp.inf, free[seed], label)
