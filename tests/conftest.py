@@ -10,6 +10,7 @@ import matplotlib
 import pytest
 
 XLA_FLAGS = "--xla_cpu_parallel_codegen_split_count=1"  # the workers keep the cores busy already
+XLA_FLAGS += " --xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
 if jax.__version_info__ < (0, 11):
     XLA_FLAGS += " --xla_cpu_use_fusion_emitters=false"
 
@@ -17,7 +18,6 @@ if jax.__version_info__ < (0, 11):
 for name, value in {
     "JAX_COMPILATION_CACHE_DIR": str(Path(__file__).parents[1] / ".pytest_cache" / "jax"),
     "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.05",
-    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
     "XLA_FLAGS": XLA_FLAGS,
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # they share one GPU
     "OPENBLAS_NUM_THREADS": "1",  # or each would spin on every core
@@ -25,7 +25,6 @@ for name, value in {
 }.items():
     os.environ.setdefault(name, value)
 jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
-jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -33,14 +32,6 @@ gc.set_threshold(200_000, 50, 100)  # tracing makes millions of objects, which t
 matplotlib.use("agg")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
-
-
-@pytest.fixture
-def optimised():
-    """For tests on many rows. Programs then take twice as long to compile, and run several times faster."""
-    jax.config.update("jax_disable_most_optimizations", False)
-    yield
-    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture

@@ -42,7 +42,7 @@ def test_distances_within_tight_groups_far_from_the_pivot(told):
     np.testing.assert_allclose(found, ((x[::50, None].astype(float) - x) ** 2).sum(-1), rtol=1e-3, atol=1e-2)
 
 
-def test_sums_over_more_rows_than_float32_can_count(optimised):
+def test_sums_over_more_rows_than_float32_can_count():
     rows = 2**25
 
     @jax.jit

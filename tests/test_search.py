@@ -197,7 +197,7 @@ def test_a_required_count_parts_classes_that_no_valley_does():
     assert np.quantile([adjusted_rand_score(truth, fit.predict(x)) for fit in fits], 0.25) > 0.85
 
 
-def test_sigma_is_guessed_from_more_rows_than_the_batch_has(optimised):
+def test_sigma_is_guessed_from_more_rows_than_the_batch_has():
     rng, label = np.random.default_rng(0), np.arange(16_384) % 16
     x = np.float32(rng.standard_normal((len(label), 64)) + 20 * np.eye(64)[label])
     # So many rows could hide a variance of 1 + sqrt(64 / 1024), and the batch's quarter of them one of 1.5.
