@@ -134,7 +134,7 @@ def widest_spread(
 
 def gaussian_edge(dim: ArrayLike, count: Array) -> Array:
     """The largest standard deviation that so many rows of a standard Gaussian would show."""
-    return 1 + (dim**0.5 + 3) / jnp.sqrt(count)
+    return 1 + (jnp.sqrt(dim) + 3) / jnp.sqrt(count)
 
 
 def population_spread(top: Array, bulk: Array, ratio: Array) -> Array:

@@ -84,7 +84,7 @@ def propose(
 
 def _labelled_rows(sample: Sample, found: Found, key: PRNGKeyArray) -> tuple[Array, Array, Array]:
     """Places in the sample, weights and components. The search's batch will do, unless sigma is to be guessed."""
-    if sample.sigma is not None or len(found.index) >= min(len(sample.x), MEASURED):
-        return found.index, found.batch.weight, found.label
+    if sample.sigma is not None or len(found.places) >= min(len(sample.x), MEASURED):
+        return found.places, found.batch.weight, found.label
     index, weight, _ = draw(sample.weight, MEASURED, key, Draw.SPREADS)
     return index, weight, found.label_of(sample.frame.lift(sample.x[index]))

@@ -40,15 +40,14 @@ def trusted_group(
     reach = jnp.maximum(jnp.sqrt(gate(frame.dim)) * fixed_spread, 1e-6 * jnp.abs(centre).max())
 
     slots = len(found.components.mass)
-    held = sum_by_label(jnp.where(nearest[found.index], found.batch.weight, 0), found.label, slots + 1)
+    held = sum_by_label(jnp.where(nearest[found.places], found.batch.weight, 0), found.label, slots + 1)
     best = jnp.argmax(held[:slots])
     error = squared_norm(centre - entries.means[best])
     variance = (scatter + frame.dim * fixed_spread[0] ** 2) / count  # the nearest rows' counts as one row's
     plausible = error <= PLAUSIBLE * variance * (1 + 4 / frame.dim) / count
     agrees = entries.valid[best] & (held[best] >= AGREEING * held.sum()) & plausible
-    unmatched = ~agrees & (
-        squared_norm(centre - fixed_mean) > jnp.maximum(gate(frame.dim) * variance / frame.dim, reach[0] ** 2)
-    )
+    farthest = jnp.maximum(gate(frame.dim) * variance / frame.dim, reach[0] ** 2)  # that a row of either group lies
+    unmatched = ~agrees & (squared_norm(centre - fixed_mean) > farthest)
 
     own = (~agrees & ~unmatched)[None]
     entries = dataclasses.replace(entries, steered=agrees & (jnp.arange(len(entries.valid)) == best))

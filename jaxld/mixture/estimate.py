@@ -94,7 +94,7 @@ def learn_mixture(
     return result
 
 
-@stage("count", "spherical", "slots")
+@stage("spherical", "slots")
 def _assemble(
     sample: Sample,
     averages: Averages,
@@ -102,7 +102,7 @@ def _assemble(
     crowded: Array,
     share: ArrayLike,
     dim: ArrayLike,
-    count: int | None,
+    count: ArrayLike | None,
     spherical: bool,
     slots: int,
 ) -> Mixture | SphericalMixture:
@@ -111,10 +111,10 @@ def _assemble(
     component = mass >= HEAVY * share
     if found is None:
         thresholds = jax.lax.stop_gradient(jnp.maximum(root(gate(dim) * variances), 2 * rounding(means) + 1e-12))
-        component &= jnp.sum(mass[None] > mass[:, None], axis=1) < (count or len(mass))
+        component &= jnp.sum(mass[None] > mass[:, None], axis=1) < (len(mass) if count is None else count)
     else:
         thresholds = found.euclidean_thresholds(dim) if spherical else found.components.thresholds
-        component = (jnp.arange(len(mass)) < count) & (mass > 0) if count else component
+        component = component if count is None else (jnp.arange(len(mass)) < count) & (mass > 0)
     if sample.sigma is not None:
         component &= variances <= (SLACK * sample.sigma) ** 2
     order, valid = heaviest_first(mass, component, slots)

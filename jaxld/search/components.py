@@ -30,7 +30,7 @@ class Components(NamedTuple):
     shapes: Shapes
 
     def first(self, count: int) -> "Components":
-        return Components(*(field[:count] for field in self[:-1]), self.shapes.take(slice(count)))
+        return self._make([*(field[:count] for field in self[:-1]), self.shapes.take(slice(count))])
 
 
 def components_of(
@@ -61,7 +61,7 @@ def components_of(
 
     identity, slots = jnp.eye(len(active)), len(centres)
     free = jnp.broadcast_to(identity, gaussians.factor.shape), jnp.zeros(slots)
-    axes, non_gaussianity = for_live_slots(describe, gaussians.count > 0, free)
+    axes, non_gaussianity = for_live_slots(describe, gaussians.rows > 0, free)
 
     # A threshold lies between the Gaussian's farthest member and the nearest row that it lost to the background.
     lost = present & (gaussians.scores < fit.junk_score) & (gaussians.scores >= gaussians.scores.max(0))
@@ -71,14 +71,14 @@ def components_of(
     between = jnp.clip((farthest + nearest) / 2, gate(space.dim, CORE), gate(space.dim))
     reach = jnp.maximum(between, 1.01 * farthest)
 
-    intrudes = jnp.any((gaussians.distances <= reach[:, None]) & (gaussians.count[:, None] > 0), axis=0)
+    intrudes = jnp.any((gaussians.distances <= reach[:, None]) & (gaussians.rows[:, None] > 0), axis=0)
     _, clump_centres, clump_variances = moments(table.y, table.evidence, clump, clumps)
     clump_variances = clump_variances * (len(table.units) / table.dim) + rounding(clump_centres) ** 2 + 1e-24
     clump_mass = sum_by_label(table.mass * intrudes, clump, clumps)
 
     # Directions in which no row varies get one variance in all components, so that they favour none.
     log_variances = jnp.log(squared_norm(axes).sum(1) / projection.rank + 1e-24)
-    common = jnp.exp(divide(dot(gaussians.count, log_variances), gaussians.count.sum()))
+    common = jnp.exp(divide(dot(gaussians.rows, log_variances), gaussians.rows.sum()))
     across = jnp.maximum(table.dim + jnp.maximum(dim - len(table.units), 0) - RANK, 1)  # its true dimension
     axes = jnp.concatenate([axes, jnp.sqrt(clump_variances)[:, None, None] * identity])
     residuals = jnp.concatenate([gaussians.across_variance / across, clump_variances])

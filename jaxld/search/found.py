@@ -18,7 +18,7 @@ class Found(NamedTuple):
     averages: Averages
     components: Components
     batch: Sample  # the rows that were searched
-    index: Int[ArrayLike, " batch"]  # their places in the sample
+    places: Int[Array, " batch"]  # theirs in the sample
     label: Int[Array, " batch"]  # past the last slot for junk
     crowded: Bool[Array, ""]  # whether heavy groups fill the slots, so that more may have gone unseen
 

@@ -16,7 +16,7 @@ from jaxld._core.linalg import divide, dot, factorise, rounding, squared_distanc
 from jaxld.search.background import KINDS, Background
 from jaxld.search.space import Projection, Space
 
-FEWEST_ROWS = 2.5
+FEWEST_ROWS = 2.5  # in a live piece; three, less what soft EM gives to others
 START = 10  # rows for each dimension that the pooled covariance of the hard labels counts for
 FREEDOM = 6  # degrees of freedom for each dimension
 MOST_STEPS = 12
@@ -27,7 +27,7 @@ Stacked = TypeVar("Stacked")
 class Gaussian(NamedTuple):
     """One piece's fit. Stacked, these are the mixture's."""
 
-    count: Float[Array, "*k"]
+    rows: Float[Array, "*k"]  # its members, summed
     shape: Float[Array, "*k rank rank"]  # its rows' covariance, scaled to a mean variance of 1
     factor: Float[Array, "*k rank rank"]  # the Cholesky factor of its covariance in `Space.z`
     across_variance: Float[Array, "*k"]  # summed over the columns
@@ -70,7 +70,7 @@ def fit_gaussians(
     def em_step(fit: Fit) -> Fit:
         across = _across_squares(projection, fit.members)
         # `Space` pooled by hard labels, which makes overlapping pieces too thin. Responsibilities mend that.
-        counts, identity = fit.gaussians.count, jnp.eye(len(space.factor))
+        counts, identity = fit.gaussians.rows, jnp.eye(len(space.factor))
         summed = jnp.sum(counts[:, None, None] * fit.gaussians.shape, axis=0) + START * projection.rank * identity
         pooled = jnp.where(projection.active, summed / (counts.sum() + START * projection.rank), identity)
         gaussians = for_live_slots(
@@ -86,7 +86,7 @@ def fit_gaussians(
         return Fit(gaussians, shares[:-KINDS], shares[-1].sum(), junk.max(0), likelihood, change, fit.steps + 1)
 
     def unsettled(fit: Fit) -> Array:
-        return (patience * fit.change > CONVERGED * evidence.sum()) & (fit.steps < patience * MOST_STEPS)
+        return (fit.change * patience > CONVERGED * evidence.sum()) & (fit.steps < patience * MOST_STEPS)
 
     start = Fit.blank(len(members), projection)._replace(members=members, uniform_rows=background.most_uniform)
     return jax.lax.while_loop(unsettled, em_step, start)
@@ -155,11 +155,10 @@ def _fit_one(
 def _prior_rows(departure: Float[Array, ""], count: Array, rank: Array) -> Float[Array, ""]:
     """How many rows the pooled covariance counts for, beside a piece's own.
 
-    This is Ledoit and Wolf's shrinkage: the more of the piece's squared `departure` from it that
-    chance explains, the more.
+    As in Ledoit and Wolf's shrinkage, it grows with the share of the piece's squared `departure` that chance explains.
     """
     chance = rank * (rank + 1) / count
-    real = jnp.maximum(departure - chance, chance / 20)
+    real = jnp.maximum(departure - chance, chance / 20)  # so that the piece's own rows always count a little
     return jnp.maximum(count * chance / real, rank + 1)
 
 

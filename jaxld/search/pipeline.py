@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxld._core.keys import Draw
@@ -62,7 +61,7 @@ def search(
     """
     size = batch_size(len(rows.x), share, count)
     whole = size == len(rows.x) or len(sample.x) <= 1.5 * size
-    batch, index = (sample, np.arange(len(sample.x))) if whole else _subsample(sample, size, key)
+    batch, index = (sample, jnp.arange(len(sample.x))) if whole else _subsample(sample, size, key)
     room = min(MOST_SCORES // len(batch.x), MOST_COMPONENTS)
     pieces = max(min(bucket(1 / (PIECE * share), 2), room // 2), FEWEST_SLOTS[1], count or 0)
     spheres = max(min((1 + clumpy) * bucket(max(SPHERES_PER_COMPONENT / share, FEWEST_SLOTS[0]), 2), room), pieces)
@@ -80,7 +79,7 @@ def _subsample(sample: Sample, size: int, key: PRNGKeyArray) -> tuple[Sample, In
     return sample.subsample(index, weight), index
 
 
-@stage("spheres", "pieces", "count")
+@stage("spheres", "pieces")
 def _search(
     x: Float[Array, "rows dim"],
     weight: Float[Array, " rows"],
@@ -91,11 +90,11 @@ def _search(
     key: PRNGKeyArray,
     spheres: int,
     pieces: int,
-    count: int | None,
+    count: ArrayLike | None,
 ) -> tuple[Components, Int[Array, " rows"]]:
     """`dim` is the number of the caller's columns. There are so many slots for `spheres` and for `pieces`."""
     x, weight = replicate((x, weight), x)
-    limits = Limits(count or 0, jnp.inf if sigma is None else sigma)
+    limits = Limits(0 if count is None else count, jnp.inf if sigma is None else sigma)
     table = prepare(x, weight / share, limits.sigma, key)
     background = Background.of(table)
     table, sphere, _ = cover_with_spheres(table, background, learn_units, spheres, key)
@@ -108,15 +107,8 @@ def _search(
             uniform = fills_the_box(x, members) & (table.dim > RANK)
             members, usable = members * ~uniform[:, None], usable & ~jnp.append(uniform, False)[classes.label]
         space = whiten(table, projection, members)
-        fit = fit_gaussians(
-            projection,
-            space,
-            members,
-            table.evidence * usable,
-            scattered_scores(table, space.dim),
-            background,
-            patience,
-        )
+        scattered = scattered_scores(table, space.dim)
+        fit = fit_gaussians(projection, space, members, table.evidence * usable, scattered, background, patience)
         score, label = peak(fit.gaussians.scores)
         return _Classes(jnp.where(usable & (score > fit.junk_score), label, pieces), usable, space, fit)
 
@@ -126,12 +118,12 @@ def _search(
         groups = merge(table, projection, space, groups, label, limits)
         new = groups.renumbered(label, pieces)
         usable &= (label == pieces) | (new < pieces)
-        if count:
+        if count is not None:
             new = with_count(table, new, jnp.maximum(jnp.sum(groups.mass >= HEAVY), 1), count, pieces)
         return classes._replace(label=new, usable=usable)
 
     def one_round(turn: Array, classes: _Classes) -> _Classes:  # a loop, so that EM is compiled once
-        patience = jnp.where(turn == MERGES, PATIENCE if count else 1, 1)
+        patience = jnp.where(turn == MERGES, 1 if count is None else PATIENCE, 1)
         return refit(jax.lax.cond(turn > 0, regroup, lambda unchanged: unchanged, classes), patience)
 
     usable = (sphere < KINDS) | (label < pieces)  # a light group that touches no other is junk for good

@@ -37,7 +37,7 @@ def first_units(table: Table, may_learn: ArrayLike) -> Start:
     scales = jax.lax.fori_loop(0, 3, refine, _balanced(jnp.ptp(table.y, axis=0), table.varies) ** 2)
     gain = table.dim / 2 * jnp.log(jnp.sum(scales**2, where=table.varies) / table.dim)
     alike = gain < ALIKE * table.dim
-    learns = may_learn & (alike | (gain > INFORMATIVE * jnp.maximum(table.dim - RANK, 0)))
+    learns = jnp.logical_and(may_learn, alike | (gain > INFORMATIVE * jnp.maximum(table.dim - RANK, 0)))
     return Start(jnp.where(learns, scales, 1), learns, learns & ~alike)
 
 
