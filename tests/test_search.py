@@ -48,21 +48,22 @@ def test_a_row_is_scored_by_its_sphere_as_a_new_row_would_be():
 
 
 def test_a_pieces_scores_are_the_student_densities_with_each_row_left_out():
-    x = np.random.default_rng(0).standard_normal((400, 3), np.float32) @ np.float32([[9, 3, 0], [0, 1, 1], [0, 0, 1]])
+    """Three far pieces, each long on another axis, so that their pooled covariance is round."""
+    own = np.random.default_rng(0).standard_normal((400, 3), np.float32) * np.float32([9, 3, 1])
+    x = np.concatenate([np.roll(own, k, axis=1) + 1000 * k for k in range(3)])
 
     @stage()
-    def scores(x):
+    def scores(x, members):
         projection = Projection(jnp.eye(3), jnp.ones(3, bool), x, Anchored.at(jnp.zeros(0), x[:, :0]))
         space, no_junk = Space(x, jnp.eye(3), jnp.zeros(()), jnp.asarray(3.0)), Background(jnp.inf, 1.0)
-        fit = fit_gaussians(projection, space, jnp.ones((1, 400)), jnp.ones(400), jnp.full(400, -1e4), no_junk)
-        return fit.gaussians.scores[0]
+        return fit_gaussians(projection, space, members, jnp.ones(1200), jnp.full(1200, -1e4), no_junk).gaussians.scores
 
-    ridge, expected = 4 * x.var(0, ddof=1, dtype=float).mean() * np.eye(3), []  # a prior of four rows
+    ridge, expected = 4 * own.var(0, ddof=1, dtype=float).mean() * np.eye(3), []  # a prior of four rows
     for i in range(20):
-        rest = np.delete(x, i, 0).astype(float)
+        rest = np.delete(own, i, 0).astype(float)
         shape = (398 * np.cov(rest.T) + ridge) / 402 * (1 + 1 / 399)
-        expected.append(np.log(399) + multivariate_t(rest.mean(0), shape, 3 * FREEDOM).logpdf(x[i]))
-    np.testing.assert_allclose(scores(x)[:20], expected, atol=0.03)
+        expected.append(np.log(399) + multivariate_t(rest.mean(0), shape, 3 * FREEDOM).logpdf(own[i]))
+    np.testing.assert_allclose(scores(x, np.float32(np.repeat(np.eye(3), 400, axis=1)))[0, :20], expected, atol=0.03)
 
 
 def test_shapes_keep_parallel_classes_apart():

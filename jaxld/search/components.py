@@ -10,12 +10,14 @@ from jaxld._core.blocks import sum_by_label
 from jaxld._core.linalg import divide, dot, factorise, root, rounding, squared_norm
 from jaxld._core.shapes import Shapes, gate
 from jaxld._core.stats import moments
+from jaxld.search.background import SLABS
 from jaxld.search.gaussians import Fit, for_live_slots
 from jaxld.search.space import Projection, Space
 from jaxld.search.table import RANK, Table
 
 CONSTANT = 1e-3  # the unit of a constant column beside the others', so that a row which differs there is junk
-BY_CHANCE = 10  # rows; so few in the classes' tails are no sign of uniform junk
+CLUMP_ROWS = 6  # fewer rows of a class's tail can be close by chance
+BY_CHANCE = 2 * SLABS + 1  # rows of uniform junk; a small Gaussian sample often has two rows in its end slabs
 CORE = 2.5  # deviations of the squared distance; the background takes no row within them
 
 
@@ -72,9 +74,9 @@ def components_of(
     reach = jnp.maximum(between, 1.01 * farthest)
 
     intrudes = jnp.any((gaussians.distances <= reach[:, None]) & (gaussians.rows[:, None] > 0), axis=0)
-    _, clump_centres, clump_variances = moments(table.y, table.evidence, clump, clumps)
+    clump_rows, clump_centres, clump_variances = moments(table.y, table.evidence, clump, clumps)
     clump_variances = clump_variances * (len(table.units) / table.dim) + rounding(clump_centres) ** 2 + 1e-24
-    clump_mass = sum_by_label(table.mass * intrudes, clump, clumps)
+    clump_mass = jnp.where(clump_rows >= CLUMP_ROWS, sum_by_label(table.mass * intrudes, clump, clumps), 0)
 
     # Directions in which no row varies get one variance in all components, so that they favour none.
     log_variances = jnp.log(squared_norm(axes).sum(1) / projection.rank + 1e-24)

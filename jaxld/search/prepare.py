@@ -55,8 +55,8 @@ def _tie_widths(column: Float[Array, " rows"], pilot: Float[Array, " pilot"], co
     below = jnp.maximum(first - steps, previous_tie)
     above = jnp.minimum(jnp.minimum(last + steps, next_tie), count - 1)
     neighbours = jnp.stack([below, above])
-    gaps = jnp.abs(pilot[neighbours] - pilot)
-    on_lattice = jnp.where(tied[neighbours], gaps, 0).max(0)
+    on_lattice = jnp.where(tied[neighbours], jnp.abs(pilot[neighbours] - pilot), 0).max(0)
+    gaps = jnp.abs(pilot[jnp.clip(jnp.stack([first - 1, last + 1]), 0, count - 1)] - pilot)
     alone = jnp.where(gaps.min(0) > 0, gaps.min(0), gaps.max(0))  # the wider gap may be to junk
     widths = jnp.where(tied, jnp.where(on_lattice > 0, on_lattice, alone), 0)
 
