@@ -263,6 +263,13 @@ def test_a_shoulder_parts_a_small_class_from_a_large_one():
     assert_classes(in_a_row(np.random.default_rng(0), (1760, 0, 1), (240, 4, 1)), np.arange(ROWS) // 1760, 0.85)
 
 
+def test_a_trail_of_junk_is_cut_off_a_large_class():
+    for rng in map(np.random.default_rng, range(5)):
+        x = in_a_row(rng, (ROWS, 0, 1))
+        x[:600, 0] += rng.uniform(0, 15, 600)
+        assert gaps(np.zeros(DIM), jaxld.learn_mixture(x, ALPHA, key=KEY)).min() < 0.5
+
+
 def test_two_flat_classes_are_not_left_to_the_background():
     half = np.arange(ROWS) % 2
     assert_classes(np.random.default_rng(0).uniform(-1, 1, (ROWS, DIM)) + np.outer(3 * half, np.eye(DIM)[0]), half)

@@ -18,9 +18,8 @@ def cuts(result):
     ("estimator", "junk", "width", "gap"),
     [
         (jaxld.list_decode, 400, 0.5, 20),
-        (jaxld.learn_mixture, 600, 1, 16),
         pytest.param(
-            jaxld.learn_mixture, 160, 1, 16, marks=known_limit("a piece lighter than min_weight joins untested")
+            jaxld.learn_mixture, 160, 1, 16, marks=known_limit("a small class and its trail pass for one skewed class")
         ),
     ],
 )
