@@ -43,6 +43,14 @@ def test_the_density_is_the_marginal_one(kind):
     np.testing.assert_allclose(fit.log_prob(rows), expected, atol=0.02)
 
 
+def test_a_saved_fit_whose_round_components_have_no_axes():
+    shapes = {"units": np.ones(3), "basis": np.zeros((0, 3)), "axes": np.zeros((1, 0, 0)), "residuals": [1.0]}
+    shapes |= {"residual_dim": 3.0, "residual_weight": 1.0}
+    model = jaxld.Mixture(np.zeros((1, 3)), 2.0, **{f"shape_{name}": value for name, value in shapes.items()})
+    expected = [multivariate_normal(np.zeros(dim), 4).logpdf(np.ones(dim)) for dim in (2, 3)]
+    np.testing.assert_allclose(model.log_prob(np.float32([[1, np.nan, 1], [1, 1, 1]])), expected, rtol=1e-5)
+
+
 def test_a_row_with_infinity_or_most_cells_missing_is_junk():
     data = mixture()
     fit, rows = jaxld.learn_mixture(data.x, ALPHA, key=KEY), np.tile(data.model.means[0], (3, 1))

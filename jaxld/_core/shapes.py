@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from jaxld._core.blocks import map_rows
 from jaxld._core.linalg import HUGE, dot, factorise, root, squared_norm
 from jaxld._core.padding import crop
 from jaxld._core.stage import with_standard_promotion
@@ -199,8 +200,9 @@ def _marginal(
     """
     basis, residual = shape.basis, shape.residuals / shape.residual_weight
     excess = dot(shape.axes.T, shape.axes) / residual - jnp.eye(len(basis))
-    solve = jax.vmap(lambda row, absent: factorise(_solve_if_incomplete, (basis, excess, row, absent)))
-    coordinates, log_determinant = solve(y, missing)
+    solve = jax.vmap(lambda row, absent: factorise(_solve_if_incomplete, (basis, excess, row, absent)), out_axes=-1)
+    workspace = basis.size + 4 * excess.size  # numbers for each row
+    coordinates, log_determinant = map_rows(solve, y, missing, width=workspace)
 
     logs = jnp.log(squared_norm(shape.axes) / residual)  # axes that the basis lacks are the shortest
     complete = logs.sum() - (len(basis) - shape.rank) * logs.min(initial=100)
@@ -208,7 +210,7 @@ def _marginal(
     across = (missing.sum(1) - along) * shape.residual_weight
     lost = (complete - log_determinant + along * jnp.log(residual) + across * jnp.log(shape.residuals)) / 2
     lost += dot(missing.astype(float), jnp.log(shape.units))
-    return jnp.where(missing, dot(coordinates, basis), 0), jnp.where(missing.any(1), lost, 0), along + across
+    return jnp.where(missing, dot(coordinates.T, basis), 0), jnp.where(missing.any(1), lost, 0), along + across
 
 
 def _solve_if_incomplete(problem: tuple[Array, Array, Array, Array]) -> tuple[Array, Array]:
