@@ -202,7 +202,10 @@ def _marginal(
     excess = dot(shape.axes.T, shape.axes) / residual - jnp.eye(len(basis))
     solve = jax.vmap(lambda row, absent: factorise(_solve_if_incomplete, (basis, excess, row, absent)), out_axes=-1)
     workspace = basis.size + 4 * excess.size  # numbers for each row
-    coordinates, log_determinant = map_rows(solve, y, missing, width=workspace)
+    if len(basis):
+        coordinates, log_determinant = map_rows(solve, y, missing, width=workspace)
+    else:  # a saved fit's shapes may be round
+        coordinates, log_determinant = jnp.zeros((0, len(y))), jnp.zeros(len(y))
 
     logs = jnp.log(squared_norm(shape.axes) / residual)  # axes that the basis lacks are the shortest
     complete = logs.sum() - (len(basis) - shape.rank) * logs.min(initial=100)
