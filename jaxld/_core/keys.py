@@ -17,7 +17,8 @@ class Draw(enum.IntEnum):
     DENSITY = 3
     SPECTRA = 4
     LEARNER = 5
-    PROBES = 6  # and on, for each batch of them
+    CELLS = 6
+    PROBES = 7  # and on, for each batch of them
 
 
 def own_key(key: PRNGKeyArray) -> PRNGKeyArray:

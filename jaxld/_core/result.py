@@ -138,6 +138,12 @@ def heaviest_first(
     return jnp.where(mass >= 0, order, order[0]), mass >= 0
 
 
+def with_columns(result: Fitted, dim: int) -> Fitted:
+    """Without the columns past `dim`, which were padding."""
+    means, shapes = result.means, result.shapes  # pyright: ignore[reportAttributeAccessIssue]
+    return with_fields(result, means=crop(means, dim), shapes=shapes and shapes.cropped(dim))
+
+
 def with_length(result: Fitted, size: int | None) -> Fitted:
     """With every array that runs along the list padded to `size`; without one, with the padding cut off."""
     length = size or sum(result.valid.tolist())  # pyright: ignore[reportAttributeAccessIssue]

@@ -22,6 +22,7 @@ LARGE = 1e9  # units; a Gaussian with some of its rows below this has none above
 MANY_COLUMNS = 256
 FEWEST_INLIERS = 2.5  # without sigma: two rows give one distance, which may be any share of their spread
 NEARLY_ALL = 0.98  # of a group's weight
+MOST_INCOMPLETE = 0.05  # of the rows may be left out for a missing cell without a warning
 
 
 class Frame(eqx.Module):
@@ -33,7 +34,7 @@ class Frame(eqx.Module):
     sound: Bool[Array, ""]  # whether traced arguments were valid
     incomplete: Bool[Array, ""]  # whether rows with NaN or infinity leave too little weight for a group
     overflowed: Bool[Array, ""]  # whether the rows that are too large to use could be a group
-    dim: int = eqx.field(static=True)
+    dim: Float[Array, ""]  # the number of the caller's columns
     most_missing: Float[Array, ""] | None = None  # NaN cells that a usable row may have; by default none
 
     @property
@@ -65,7 +66,7 @@ class Frame(eqx.Module):
     def lift_shapes(self, shapes: Shapes) -> Shapes:
         if self.basis is None:
             return shapes
-        return dataclasses.replace(shapes, units=jnp.ones(self.dim), basis=self.lift(shapes.basis))
+        return dataclasses.replace(shapes, units=jnp.ones(len(self.basis)), basis=self.lift(shapes.basis))
 
 
 class Sample(eqx.Module):
@@ -129,7 +130,7 @@ def draw(
     return index, jnp.where(jnp.arange(size) < chosen.sum(dtype=float), jnp.maximum(weight[index], step), 0), step
 
 
-@stage("size", "padded", "gaps")
+@stage("size", "gaps")
 def take_sample(
     rows: Rows,
     share: ArrayLike,
@@ -137,12 +138,11 @@ def take_sample(
     size: int,
     key: PRNGKeyArray,
     *,
-    padded: bool,
     gaps: bool = False,
 ) -> Sample:
     """The working copy of `rows`. Groups of weight `share` keep their precision.
 
-    If `padded`, absent rows round its size up to one of a few, so that later stages are compiled less often.
+    Absent rows round its size up to one of a few, so that later stages are compiled less often.
     With `gaps`, a row is usable if at most half of its cells are NaN, and those stay NaN.
     """
     rows, sigma = jax.lax.stop_gradient((rows, sigma))
@@ -160,7 +160,9 @@ def take_sample(
     incomplete = finite.sum() < least
     if gaps:  # nothing is known of a column that no usable row has
         incomplete |= jnp.all(jnp.isnan(rows.x) | (finite[:, None] == 0), axis=0).any()
-    frame = Frame(unit, None, total, sound, incomplete, overflowed, rows.x.shape[1], most_missing)
+    else:
+        incomplete |= too_many_incomplete(rows.x, shares, rows.dim)
+    frame = Frame(unit, None, total, sound, incomplete, overflowed, jnp.asarray(rows.dim, float), most_missing)
     sigma = None if sigma is None else sigma / unit
 
     if size < len(given):
@@ -169,14 +171,20 @@ def take_sample(
         x = replicate(frame.clean(rows.x[index], None)[0], rows.x)
     else:
         (x, weight), index, step = frame.clean(rows.x, given), jnp.arange(size), jnp.zeros(())
-    if span_of(frame.dim, size) < frame.dim:
+    if span_of(x.shape[1], size) < x.shape[1]:
         if gaps:  # the span needs whole rows
             x = jnp.where(jnp.isnan(x), jnp.nan_to_num(jnp.nanmean(x, axis=0, where=weight[:, None] > 0)), x)
         # QR errs relative to each row's own length, so huge rows do not blur the others.
         frame = dataclasses.replace(frame, basis=factorise(jnp.linalg.qr, x.T)[0])
-    extra = max(bucket(size, 1 if size <= 2048 else 4), 256) - size if padded else 0
+    extra = max(bucket(size, 1 if size <= 2048 else 4), 256) - size
     x = jnp.pad(frame.project(x), ((0, extra), (0, 0)))
     return Sample(x, jnp.pad(weight, (0, extra)), jnp.pad(index, (0, extra)), step, sigma, frame)
+
+
+def too_many_incomplete(x: Float[Array, "rows dim"], shares: Float[Array, " rows"], dim: ArrayLike) -> Bool[Array, ""]:
+    """Whether many rows lack only some of their `dim` cells. Those are likely to be real, and must not go unnoticed."""
+    missing = map_rows(lambda x: jnp.sum(~jnp.isfinite(x), axis=1, dtype=float), x)
+    return jnp.sum(shares, where=(missing > 0) & (missing < dim)) > MOST_INCOMPLETE + 1e-6
 
 
 def _magnitudes(x: Float[Array, "rows dim"], most_missing: Array | None) -> Float[Array, " rows"]:

@@ -58,11 +58,11 @@ class Shapes(eqx.Module):
         basis, axes = crop(crop(self.basis, dim), rank, axis=0), crop(crop(self.axes, rank), rank, axis=-2)
         return dataclasses.replace(self, units=crop(self.units, dim), basis=basis, axes=axes)
 
-    def with_spheres(self, count: int) -> "Shapes":
-        """Followed by `count` that are round in these units."""
-        variance, rank = 1 / jnp.mean(self.units**2), len(self.basis)
-        axes = jnp.concatenate([self.axes, jnp.broadcast_to(jnp.sqrt(variance) * jnp.eye(rank), (count, rank, rank))])
-        return dataclasses.replace(self, axes=axes, residuals=jnp.append(self.residuals, jnp.full(count, variance)))
+    def with_sphere(self, dim: ArrayLike) -> "Shapes":
+        """Followed by one that is round in these units, with a mean variance of 1 over `dim` columns."""
+        variance = dim / squared_norm(self.units)
+        axes = jnp.concatenate([self.axes, jnp.sqrt(variance) * jnp.eye(len(self.basis))[None]])
+        return dataclasses.replace(self, axes=axes, residuals=jnp.append(self.residuals, variance))
 
     def normalised(self, dim: ArrayLike) -> tuple["Shapes", Float[Array, " k"]]:
         """Scaled to a mean variance of 1 over `dim` columns, of which those that it lacks are round; and by what."""

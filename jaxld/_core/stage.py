@@ -6,13 +6,15 @@ from typing import Any, TypeVar, cast
 
 import equinox as eqx
 import jax
-from jaxtyping import ArrayLike
 
 # On a CPU a large stage's program holds about a thousand memory maps, and Linux ends a process at 65,530 of them.
 # JAX's own cache never lets go, so a service would crash after a few dozen differently shaped tables.
 PROGRAMS = 6  # for each stage
 MANY_PROGRAMS = 64  # for a stage whose programs are small
-State = TypeVar("State")
+# Only the outermost `jit` takes these. Tuning Triton's products is most of a first call on a GPU, and gains nothing here.
+COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+if jax.__version_info__ < (0, 11):  # this version's older CPU code generator compiles in two thirds of the time
+    COMPILER_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -31,18 +33,21 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))  # pyright: ignore
 
 
-def stage(*static: str, donate: tuple[str, ...] = (), keep: int = PROGRAMS) -> Callable[[Function], Function]:
-    """Jit a function, and `keep` its most recent programs.
+@jax.jit
+def _zero() -> int:
+    """Traced inside another `jit`, even where a stage's own arguments are constants."""
+    return 0
 
-    The arguments named `static` are compile-time constants, and those in `donate` are used up.
-    """
+
+def stage(*static: str, keep: int = PROGRAMS) -> Callable[[Function], Function]:
+    """Jit a function, and `keep` its most recent programs. The arguments named `static` are compile-time constants."""
 
     def decorate(function: Function) -> Function:
         @functools.lru_cache(keep)
-        def program(constants: tuple[tuple[str, Any], ...], *_signature: Any) -> Any:
+        def program(constants: tuple[tuple[str, Any], ...], outermost: bool, *_signature: Any) -> Any:
             # JAX holds its programs only as long as the function that they were compiled from.
             fresh = functools.wraps(function)(lambda **named: function(**named, **dict(constants)))
-            return jax.jit(fresh, donate_argnames=donate)
+            return jax.jit(fresh, compiler_options=COMPILER_OPTIONS if outermost else None)
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -51,21 +56,12 @@ def stage(*static: str, donate: tuple[str, ...] = (), keep: int = PROGRAMS) -> C
             constants = tuple((name, named.pop(name)) for name in static)
             leaves, structure = jax.tree.flatten(named)
             shapes = tuple(leaf.shape if eqx.is_array(leaf) else () for leaf in leaves)
-            return program(constants, structure, shapes)(**named)
+            outermost = not is_traced((leaves, _zero()))
+            return program(constants, outermost, structure, shapes)(**named)
 
         return cast(Function, with_standard_promotion(call))
 
     return decorate
-
-
-def either(condition: ArrayLike, if_so: Callable[[], State], if_not: Callable[[], State]) -> State:
-    """`lax.cond` over stages. Outside a trace, the branch that is not taken is never compiled."""
-    return jax.lax.cond(condition, if_so, if_not) if is_traced(condition) else if_so() if condition else if_not()
-
-
-def on_host(tree: Any) -> Any:
-    """Outside a trace, as NumPy arrays, whose operators compile nothing."""
-    return tree if is_traced(tree) else jax.device_get(tree)
 
 
 def bucket(size: float, steps: int = 1) -> int:

@@ -1,9 +1,11 @@
 """Weighted statistics without sorting, for all rows or for each label."""
 
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.stats import norm
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxld._core.blocks import map_rows, sum_by_label, sum_rows
@@ -113,7 +115,7 @@ def widest_spread(
     weight: Float[Array, " rows"],
     label: Int[Array, " rows"],
     count: int,
-    dim: int,
+    dim: ArrayLike,
     key: PRNGKeyArray,
 ) -> Spread:
     """By power iteration on all labels at once. `dim` is the dimension that the rows came from."""
@@ -148,6 +150,14 @@ def population_spread(top: Array, bulk: Array, ratio: Array) -> Array:
     return root(bulk * jnp.maximum(spike, 1))
 
 
-def chi_square_bound(dim: ArrayLike, surprise: ArrayLike) -> Array:
-    """A chi-square variable exceeds this with probability at most exp(-surprise) (Laurent and Massart)."""
-    return jnp.add(dim + 2 * jnp.sqrt(jnp.multiply(dim, surprise)), 2 * surprise)
+def chi_square_bound(dim: ArrayLike, log_inv_delta: ArrayLike) -> Array:
+    """A chi-square variable exceeds this with probability at most exp(-log_inv_delta) (Laurent and Massart)."""
+    return jnp.add(dim + 2 * jnp.sqrt(jnp.multiply(dim, log_inv_delta)), 2 * log_inv_delta)
+
+
+def subset_mean_bound(share: Array, count: ArrayLike, dim: ArrayLike, log_inv_delta: ArrayLike) -> Array:
+    """How far from zero the mean of any `share` of `count` standard Gaussian rows can lie, by Chevet's inequality."""
+    sizes = 64  # a union bound covers so many shares, and the others are rounded down
+    share = jnp.floor(jnp.minimum(share, 1) * sizes) / sizes
+    noise = (jnp.sqrt(dim) + jnp.sqrt(2 * (log_inv_delta + math.log(sizes)))) / jnp.sqrt(share * count)
+    return jnp.where(share > 0, norm.pdf(norm.ppf(share)) / share + noise, jnp.inf)

@@ -1,108 +1,132 @@
-"""Join the search's estimates and the leaves into one certified list, in the caller's units."""
+"""The list: the search's classes, the spheres that hide among them, and the leaves that neither accounts for."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxld._core.linalg import divide, dot, root, rounding
 from jaxld._core.result import Status, first_problem
 from jaxld._core.rows import Rows
 from jaxld._core.sample import FEWEST_INLIERS, Sample
-from jaxld._core.shapes import gate
+from jaxld._core.shapes import Shapes, gate
 from jaxld._core.sharding import replicate
 from jaxld._core.stage import stage
 from jaxld.decode.candidates import Candidates
-from jaxld.decode.proposals import Proposals
-from jaxld.decode.radii import radii_from
-from jaxld.decode.reduction import Entries, leaves_to_keep, without_duplicates
-from jaxld.decode.walk import Forest
+from jaxld.decode.guesses import least_guess_above
+from jaxld.decode.radii import Listed
+from jaxld.decode.reduction import SPHERE, Entries, leaves_to_keep
+from jaxld.decode.worklist import Forest
 from jaxld.multifilter import Tails
+from jaxld.search import HEAVY
+
+LONGEST = 1.5  # times 1 / alpha, and twice that without sigma
+
+
+class Reduced(NamedTuple):
+    entries: Entries
+    listed: Listed  # the same, in the sample's coordinates and outside differentiation
+    cut_short: Bool[Array, ""]
 
 
 @stage("length")
-def assemble(
+def reduce_list(
+    entries: Entries | None,
+    unexplained: Float[Array, " rows"],
     rows: Rows,
     sample: Sample,
     forest: Forest,
-    proposed: Proposals | None,
-    tails: Tails,
+    guesses: Float[Array, " guesses"],
     alpha: ArrayLike,
     length: int,
-) -> Candidates:
-    """The list, padded to `length`. Without `proposed` entries it has only the leaves' own means."""
-    frame = sample.frame
+) -> Reduced:
+    """The heaviest `entries`, and the leaves that are far from them, padded to `length`.
+
+    Each entry comes with its own spread, and takes the least guess that covers it. A leaf's support is the
+    `unexplained` weight in it.
+    """
 
     def located(entries: Entries) -> Array:
-        return jax.lax.stop_gradient(frame.project(entries.means))
+        return jax.lax.stop_gradient(sample.frame.project(entries.means))
 
-    limit = jnp.floor((3 if sample.sigma is None else 1.5) / alpha)
-    if proposed is None:
-        leaves, shapes = _leaf_entries(rows, sample, forest, sample.weight), None
-        polished = leaves.only(jnp.zeros_like(leaves.valid)).heaviest(1)
-    else:
-        polished, shapes = proposed.entries, proposed.shapes
-        polished = without_duplicates(polished.heaviest(min(2 * length + 2, len(polished.valid))), limit)
-        leaves = _leaf_entries(rows, sample, forest, proposed.unexplained)
-    loose = leaves.support > alpha / 4
-    listed = located(polished), polished.sigmas, polished.valid
-    leaves = leaves.only(leaves_to_keep(*listed, forest.leaves, leaves.valid, loose, limit))
-    everything = polished.followed_by(leaves)
-    entries = _covering_every_guess(everything.heaviest(length), forest)
-    blur = rounding(located(entries))
+    limit = jnp.floor((2 if sample.sigma is None else 1) * LONGEST / alpha)
+    leaves = _leaf_entries(rows, sample, forest, unexplained)
+    if entries is None:
+        entries = leaves.only(jnp.zeros_like(leaves.valid))
+    entries = dataclasses.replace(entries, sigmas=least_guess_above(guesses, entries.sigmas))
+    entries = entries.heaviest(min(2 * length + 2, len(entries.valid)))
+    entries = entries.only(entries.valid & (jnp.arange(len(entries.valid)) < limit))
+    kept = leaves_to_keep(located(entries), entries.sigmas, entries.valid, forest, leaves.support <= alpha / 4, limit)
+    whole = entries.followed_by(leaves.only(kept))
+    entries = whole.heaviest(length)
 
-    radii = radii_from(forest, located(entries), entries.sigmas, entries.valid, frame)
-    too_wide = jnp.any(entries.valid & jnp.isfinite(radii) & (radii - blur > entries.sigmas * tails.widest_radius()))
+    # A list that was cut short may lack the widest guess. Its widest entries then take that on.
+    widest, lost = (jnp.max(each.sigmas, where=each.valid, initial=0) for each in (entries, whole))
+    entries = dataclasses.replace(entries, sigmas=jnp.where(entries.sigmas >= widest, lost, entries.sigmas))
+    is_group = entries.valid & (jax.lax.stop_gradient(entries.support) >= HEAVY * alpha)
+    listed = Listed(located(entries), entries.sigmas, entries.valid, is_group)
+    return Reduced(entries, listed, whole.valid.sum() > length)
+
+
+@stage()
+def as_candidates(
+    reduced: Reduced,
+    radii: Float[Array, " length"],
+    shapes: Shapes | None,
+    sample: Sample,
+    forest: Forest,
+    tails: Tails,
+    alpha: ArrayLike,
+    unmatched: ArrayLike,
+) -> Candidates:
+    """In the caller's units, with the status. `unmatched` says whether there are trusted rows that fit no group."""
+    frame, entries = sample.frame, reduced.entries
+    errors = rounding(reduced.listed.means)
+    too_wide = entries.valid & jnp.isfinite(radii) & (radii - errors > entries.sigmas * tails.widest_radius())
     too_few = sample.sigma is None and alpha * jnp.sum(sample.weight > 0) < FEWEST_INLIERS * sample.weight.sum()
     problems = frame.problems | {
         Status.TOO_FEW_ROWS: too_few,
         Status.NO_GROUP: forest.count == 0,
-        Status.UNMATCHED_TRUSTED: proposed is not None and proposed.unmatched,
-        Status.SIZE_TOO_SMALL: everything.valid.sum() > length,
-        Status.OUT_OF_STEPS: ~forest.complete | too_wide | jnp.any(forest.real & jnp.isinf(forest.leaves.radius)),
+        Status.UNMATCHED_TRUSTED: unmatched,
+        Status.SIZE_TOO_SMALL: reduced.cut_short,
+        Status.OUT_OF_STEPS: ~forest.complete | too_wide.any() | jnp.any(forest.real & jnp.isinf(forest.leaves.radius)),
     }
-    radii = jnp.where(too_few, jnp.inf, radii)
+    radii = jnp.where(too_few | ~frame.searchable, jnp.inf, radii)
+    least_spreads = errors / jnp.sqrt(frame.dim) + 1e-12 + 1e-6 * entries.thresholds  # a density needs some
     result = Candidates(
         means=entries.means * frame.unit,
         radii=jnp.where(entries.valid, radii, radii[0]) * frame.unit,
         sigmas=entries.sigmas * frame.unit,
         support=jnp.where(entries.valid, entries.support, 0),
         valid=entries.valid,
-        spreads=jnp.maximum(entries.spreads, blur / frame.dim**0.5 + 1e-12 + 1e-6 * entries.thresholds) * frame.unit,
-        thresholds=jnp.maximum(entries.thresholds, 2 * blur) * frame.unit,
-        shapes=shapes and shapes.with_spheres(1).take(entries.shape),
+        spreads=jnp.maximum(entries.spreads, least_spreads) * frame.unit,
+        thresholds=jnp.maximum(entries.thresholds, 2 * errors) * frame.unit,
+        shapes=shapes and shapes.with_sphere(frame.dim).take(entries.shape),
         heavy_tails=jnp.asarray(tails.heavy),
+        first_has_priority=entries.nearest[0] & entries.valid[0],
         code=first_problem(problems),
     )
-    return replicate(result, rows.x)
-
-
-def _covering_every_guess(entries: Entries, forest: Forest) -> Entries:
-    """A list that was cut short may lack the widest guesses of sigma. Its widest entries then take those on."""
-    guess = jnp.max(forest.leaves.sigma, where=forest.real, initial=0)
-    guess = jnp.maximum(guess, jnp.nan_to_num(forest.skipped_from, posinf=0))
-    widest = entries.sigmas >= jnp.max(entries.sigmas, where=entries.valid, initial=0)
-    return dataclasses.replace(entries, sigmas=jnp.where(widest, jnp.maximum(entries.sigmas, guess), entries.sigmas))
+    return replicate(result, sample.x)
 
 
 def _leaf_entries(rows: Rows, sample: Sample, forest: Forest, unexplained: Float[Array, " rows"]) -> Entries:
-    """An entry for each leaf's own mean. Its support is the `unexplained` weight in it."""
+    """An entry for each leaf's own mean."""
     frame, leaves, span = sample.frame, forest.leaves, sample.x.shape[1]
 
-    def weigh(i: Array, support: Array) -> Array:
-        return support.at[i].set(jnp.sum(jnp.unpackbits(leaves.member[i], count=len(unexplained)) * unexplained))
+    def weigh(member: Array) -> Array:
+        return jnp.sum(jnp.unpackbits(member, count=len(unexplained)) * unexplained)
 
-    return Entries(
+    total_variance, dim = leaves.variance * span, jnp.minimum(frame.dim, span)
+    return Entries.of(
         means=_as_average(frame.lift(leaves.mean), leaves.member, *sample.as_given(rows)),
         sigmas=leaves.sigma,
-        support=jax.lax.fori_loop(0, forest.count, weigh, jnp.zeros_like(leaves.mass)),
+        support=jax.lax.map(weigh, leaves.member, batch_size=32),
         valid=forest.real,
-        spreads=root(leaves.variance * span / frame.dim),
-        thresholds=root(gate(span) * leaves.variance),
-        shape=jnp.full(len(leaves.mass), -1),
-        steered=jnp.zeros_like(forest.real),
+        spreads=root(total_variance / frame.dim),
+        thresholds=root(gate(dim) * total_variance / dim),
+        shape=SPHERE,
     )
 
 

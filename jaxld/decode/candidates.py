@@ -35,6 +35,8 @@ class Candidates(Result):
         thresholds: the distance past which a row is not a candidate's, measured in its shape.
         tree: the search's `Tree`; None if `size` was given.
         heavy_tails: whether `tails` was "heavy".
+        first_has_priority: whether the first candidate is the rows nearest to trusted ones. `inliers` then gives it
+            every row within its threshold.
         shapes: the shape of each candidate's rows, as in `Mixture`; None for spheres.
         columns: the labels of the data frame that was fitted, by which later frames are read.
     """
@@ -49,6 +51,7 @@ class Candidates(Result):
     code: Int[Array, ""]
     tree: Tree | None = eqx.field(repr=False)
     heavy_tails: Bool[Array, ""]
+    first_has_priority: Bool[Array, ""]
     shapes: Shapes | None = eqx.field(repr=False)
     columns: tuple[str, ...] = column_names()
 
@@ -66,11 +69,13 @@ class Candidates(Result):
         heavy_tails: ArrayLike = False,
         shapes: Shapes | None = None,
         columns: Any = (),
+        first_has_priority: ArrayLike = False,
         **saved_shapes: ArrayLike,
     ) -> None:
         self.means, self.radii, self.sigmas, self.support, self.valid = means, radii, sigmas, support, valid
         self.spreads, self.thresholds, self.code, self.tree = spreads, thresholds, code, tree
         self.heavy_tails, self.columns = jnp.asarray(heavy_tails), columns
+        self.first_has_priority = jnp.asarray(first_has_priority)
         self.shapes = Shapes.from_arrays(saved_shapes) if saved_shapes else shapes
 
     def scores(self, x: Any) -> Float[Array, "length rows"]:
@@ -126,6 +131,7 @@ def _scores(result: Candidates, x: Array) -> Array:
 def _inliers(result: Candidates, x: Array) -> Array:
     scores, within = score_rows(result.means, result.spreads, result.thresholds, result.shapes, x)
     prior = jnp.log(jnp.maximum(result.support, 1e-3 * result.support.max(initial=1e-9)))
+    prior = jnp.where(result.first_has_priority & (jnp.arange(len(prior)) == 0), 1e30, prior)
     scores = jnp.where(within & result.valid[:, None], scores + prior[:, None], -jnp.inf)
     best = (scores == scores.max(0, initial=-jnp.inf)) & (scores > -jnp.inf)
     return best & (jnp.cumsum(best, axis=0) == 1)

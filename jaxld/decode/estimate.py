@@ -6,16 +6,21 @@ from jaxtyping import ArrayLike, PRNGKeyArray
 
 from jaxld._core import arguments
 from jaxld._core.keys import own_key
-from jaxld._core.result import warn_unless_ok, with_fields, with_length
+from jaxld._core.result import warn_unless_ok, with_columns, with_fields, with_length
 from jaxld._core.rows import read_rows
-from jaxld._core.sample import take_sample
 from jaxld._core.sharding import on_any_mesh
 from jaxld._core.stage import bucket
-from jaxld.decode.assemble import assemble
+from jaxld.decode.assemble import as_candidates, reduce_list
 from jaxld.decode.candidates import Candidates, read_trusted, with_trusted_radius
-from jaxld.decode.certification import Settings, confine
-from jaxld.decode.proposals import propose
-from jaxld.search import search
+from jaxld.decode.classes import measure_classes
+from jaxld.decode.forest import grow_forest
+from jaxld.decode.guesses import guess_sigmas
+from jaxld.decode.hidden import with_hidden_spheres
+from jaxld.decode.radii import radii_of
+from jaxld.decode.settings import Settings, prepare
+from jaxld.decode.spheres import seed_count
+from jaxld.decode.trusted import with_trusted_group
+from jaxld.search import HEAVY, search
 
 SEARCHED = 0.75  # of alpha, which may be the real rows' very share; a batch may show two deviations less
 
@@ -64,26 +69,42 @@ def list_decode(
     alpha, sigma = arguments.check_share("alpha", alpha), arguments.check_sigma(sigma)
     size = arguments.check_size(size)
     key = own_key(key)
-    rows, layout = read_rows(x, sample_weight, alpha)
-    settings = Settings.of(rows, alpha, degree, tails, failure_probability)
+    given, layout = read_rows(x, sample_weight, alpha)
+    settings = Settings.of(given, alpha, degree, tails, failure_probability)
     if trusted is not None:
         if not polish:
             raise ValueError("trusted rows steer the search, which polish=False leaves out. Use select on the result.")
         trusted = read_trusted("trusted", trusted, layout.template(), layout.columns)
         settings = settings._replace(failure_probability=settings.failure_probability / 2)  # half for their radius
-
-    sample = take_sample(rows, alpha, sigma, settings.sample_size, key, padded=True)
+    rows, sample, problem = prepare(given, sigma, settings, key)
     arguments.require_size_if_traced(size, (sample, trusted, key))
-    proposed, sigmas = None, sample.guesses
-    if polish or sigma is None:
-        proposed = propose(rows, sample, search(rows, sample, SEARCHED * alpha, key, clumpy=True), alpha, trusted, key)
-        proposed, sigmas = proposed if polish else None, proposed.guesses
 
-    forest, model, tree = confine(sample, settings, key, sigmas, compiled=size is not None, progress=progress)
+    # The search's classes, and the guesses of sigma.
+    found = classes = None
+    if polish or sigma is None:
+        found = search(rows, sample, SEARCHED * alpha, key, clumpy=True)
+        classes = measure_classes(sample, found, alpha, key)
+    guesses = guess_sigmas(sample, alpha, key, classes and classes.spreads) if sigma is None else sample.guesses
+
+    # The multifilter trees, which confine the true mean to their leaves.
+    forest, tree = grow_forest(problem, guesses, alpha, settings.degree, traceable=bool(size), progress=progress)
+
+    # The list. No radius rests on how it is chosen.
+    entries, unexplained, shapes, unmatched = None, sample.weight, None, False
+    if polish and found and classes:
+        entries = with_hidden_spheres(classes.entries, rows, found, forest, guesses, alpha, seed_count(alpha), key)
+        unexplained, shapes = classes.unexplained, found.components.shapes
+        if trusted is not None:
+            entries, unmatched = with_trusted_group(entries, rows, sample, found, trusted, alpha)
     length = min(size or arguments.LARGEST_SIZE, bucket(4 / alpha + 8))
-    result = assemble(rows, sample, forest, proposed, model, alpha, length)
+    reduced = reduce_list(entries, unexplained, rows, sample, forest, guesses, alpha, length)
+
+    radii = radii_of(reduced.listed, problem, forest, alpha, groups=bucket(1 / (HEAVY * alpha), 2))
+    result = as_candidates(reduced, radii, shapes, sample, forest, problem.tails, alpha, unmatched)
+    result = with_columns(result, given.x.shape[1])
     if trusted is not None:
         result = with_trusted_radius(result, settings.failure_probability, trusted)
+    tree = None if tree is None else tree.scaled(float(sample.frame.unit))
     result = layout.label(with_fields(with_length(result, size), tree=tree), "means")
-    warn_unless_ok(result, rows.x, layout.columns)
+    warn_unless_ok(result, given.x, layout.columns)
     return result

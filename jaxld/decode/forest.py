@@ -1,59 +1,38 @@
-"""The multifilter trees of a sample, one for each root at each guess of sigma."""
+"""The multifilter trees of a sample: NaiveClustering, and then List-Decode-Gaussian from each of its subsets."""
 
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 from tqdm import tqdm
 
-from jaxld._core.sample import Sample
-from jaxld._core.stage import bucket, stage
-from jaxld.decode.naive import Roots, naive_clustering
+from jaxld._core.stage import bucket
+from jaxld.decode.naive import naive_clustering
 from jaxld.decode.tree import Tree
-from jaxld.decode.walk import Forest, Problem, run_compiled, run_worklist
-from jaxld.multifilter import Tails
+from jaxld.decode.worklist import Forest, Limits, Problem, run_in_jax, run_in_python
 
-LANES = 4
-LANE_NUMBERS = 2**26  # in the copies of the sample that one batch of steps makes
-
-
-@stage("heavy")
-def tails_of(sample: Sample, alpha: ArrayLike, failure_probability: ArrayLike, heavy: bool) -> Tails:
-    return Tails.of(sample.weight, alpha, sample.frame.dim, failure_probability, step=sample.step, heavy=heavy)
-
-
-def plant(sample: Sample, guesses: Float[Array, " guesses"], tails: Tails, alpha: float, key: PRNGKeyArray) -> Roots:
-    probed = min(len(sample.x), max(8192, bucket(160 / alpha, 4)))  # the density test then knows a weight to 8%
-    capacity = _capacity(sample, alpha)
-    return naive_clustering(sample.x, sample.weight, guesses, tails, key, capacity=capacity, batch_size=probed)
+MOST_LEAVES = 1024  # for one guess of sigma, and twice as many for several
+BATCH = 4  # nodes that are stepped together
+BATCH_WORK = 2**21  # multiplications by one direction or polynomial; a CPU pays for idle places in a batch too
 
 
 def grow_forest(
-    sample: Sample,
-    roots: Roots,
-    tails: Tails,
+    problem: Problem,
+    guesses: Float[Array, " guesses"],
     alpha: float,
     degree: int,
-    key: PRNGKeyArray,
     *,
-    compiled: bool,
+    traceable: bool,
     progress: bool = False,
 ) -> tuple[Forest, Tree | None]:
-    """The leaves, and the record of the walk unless it is `compiled`."""
-    problem = Problem(sample.x, sample.weight, roots, tails, key)
-    limits = degree, _capacity(sample, alpha), _lanes(sample, degree)
-    if compiled:
-        return run_compiled(problem, *limits), None
-    with tqdm(desc="multifilter", unit=" subsets", disable=not progress) as bar:
-        return run_worklist(problem, *limits, float(sample.frame.unit), bar.update)
+    """For each of the `guesses` that bounds the inliers' spread, one leaf confines their mean.
 
-
-def _capacity(sample: Sample, alpha: float) -> int:
-    return min(bucket(4 / alpha + 16), 1024) * (2 if sample.sigma is None else 1)
-
-
-def _lanes(sample: Sample, degree: int) -> int:
-    """How many nodes of the guesses' trees are stepped together, under vmap.
-
-    At a higher degree every node would pay for what few need.
+    A `traceable` run keeps no record of the tree.
     """
-    if sample.sigma is not None or degree > 1:
-        return 1
-    return max(min(LANES, LANE_NUMBERS // sample.x.size), 1)
+    (rows, dim), trees = problem.x.shape, min(len(guesses), 2)
+    capacity = trees * min(bucket(4 / alpha + 16), MOST_LEAVES)
+    limits = Limits(degree, capacity, batch=min(max(BATCH_WORK // (rows * dim**degree), trees), BATCH))
+    density_batch = min(rows, max(8192, bucket(160 / alpha, 4)))  # the density test then knows a weight to 8%
+    roots, count = naive_clustering(problem, guesses, capacity, density_batch)
+    if traceable:
+        return run_in_jax(problem, roots, count, limits), None
+    with tqdm(desc="multifilter", unit=" subsets", disable=not progress) as bar:
+        forest, records = run_in_python(problem, roots, count, limits, bar.update)
+    return forest, Tree.of(records)

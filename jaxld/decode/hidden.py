@@ -1,76 +1,79 @@
-"""Spherical Gaussians that hide inside the search's components, as real rows do in long, flat or wider junk.
+"""Spherical Gaussians that hide inside the search's classes, as real rows do in long, flat or wider junk.
 
-From each of many seeds, EM fits one sphere of weight alpha against a fixed background: the search's own mixture. A
-sphere is proposed if it explains the rows far better than chance would allow.
+Each refined sphere is tried as a part of the class that it lies in. It is listed if the class's rows are then likelier
+by more than its parameters cost, by Akaike's criterion.
 """
 
-import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from jaxld._core.linalg import Anchored, divide, dot, root, rounding, squared_distances, squared_norm
-from jaxld._core.noise import choose
+from jaxld._core.linalg import divide, dot, root
 from jaxld._core.rows import Rows
 from jaxld._core.shapes import gate
+from jaxld._core.stage import stage
 from jaxld._core.stats import effective_count
-from jaxld.decode.reduction import Entries
+from jaxld.decode.reduction import SPHERE, Entries
+from jaxld.decode.spheres import Background, Spheres, refine
+from jaxld.decode.worklist import Forest
 from jaxld.search import HEAVY, Found
 
-SEEDS = 64
-NEIGHBOURS = 32  # of a seed, whose mean and spread start its sphere
-STEPS = 20
-KEPT = 8  # spheres at the most
-DISTINCT = 1.5  # sigmas from each better sphere
+LARGEST_PART = 0.8  # of a class that a sphere may be; the rest keeps the class's shape
+MOST_SPHERES = 16
 
 
-class _Spheres(NamedTuple):
-    centres: Float[Array, "seeds dim"]
-    variances: Float[Array, " seeds"]
-    log_odds: Float[Array, "seeds rows"]  # against the background, at the last E step
+@stage("seeds")
+def with_hidden_spheres(
+    entries: Entries,
+    rows: Rows,
+    found: Found,
+    forest: Forest,
+    guesses: Float[Array, " guesses"],
+    alpha: ArrayLike,
+    seeds: int,
+    key: PRNGKeyArray,
+) -> Entries:
+    """`entries`, followed by those spheres. Their means are averages of the searched rows."""
+    batch, (log_density, dim) = found.batch, found.log_densities()
+    class_mass = jnp.maximum(found.batch_masses()[found.label], 1e-12)  # for each row
+    part = jnp.minimum(alpha / class_mass, LARGEST_PART)
+    background = Background(log_density + jnp.log((1 - part) / (part * class_mass)), dim)
+    spheres = refine(batch.x, batch.weight, background, forest, guesses, alpha, seeds, key)
+
+    # In log likelihood for each row: what a sphere's class loses by giving up the part, and what its parameters cost.
+    # A light class that is too wide to be listed has no entry to duplicate, so its sphere need not do as well as it.
+    members, replaceable = jax.nn.sigmoid(spheres.log_odds) * batch.weight, ~entries.valid[found.label]
+    losses = -class_mass * jnp.log1p(-part) * jnp.where(replaceable & (part > 0.5), 0.5, 1)
+    loss = divide(dot(members, losses), members.sum(1))
+    costs = jnp.where(spheres.held >= HEAVY * alpha, loss + (dim + 1) / effective_count(batch.weight), jnp.inf)
+    taken = _forward_selection(spheres, batch.weight, costs, min(seeds // 4 + 1, MOST_SPHERES))
+
+    means, spreads, support = batch.averages(rows, jax.nn.sigmoid(spheres.log_odds[taken]))
+    sigmas = root(spheres.variances[taken])
+    thresholds = sigmas * jnp.sqrt(gate(dim))
+    return entries.followed_by(Entries.of(means, sigmas, support, taken >= 0, spreads, thresholds, SPHERE))
 
 
-def hidden_spheres(rows: Rows, found: Found, alpha: ArrayLike, key: PRNGKeyArray) -> Entries:
-    """The best few. Their means are averages of the searched rows, and their `sigmas` are their own spreads."""
-    batch = found.batch
-    x, weight, dim = batch.x, batch.weight, batch.frame.dim
-    background = found.log_densities() + jnp.log1p(-jnp.minimum(alpha, 0.5))
-    seeds = x[choose(weight, SEEDS, key, 2)]
-    anchored = Anchored.at(seeds[0], x)
+class _Selection(NamedTuple):
+    log_odds: Float[Array, "spheres rows"]  # against the background and the spheres that were taken
+    taken: Int[Array, " most"]
+    turn: Int[Array, ""]
+    found: Bool[Array, ""]
 
-    def variances_of(mean_squares: Array, centres: Array) -> Array:
-        own = (mean_squares + rounding(centres) ** 2 + 1e-24) / dim
-        return own if batch.sigma is None else jnp.minimum(own, batch.sigma**2)
 
-    def em_step(_: Array, spheres: _Spheres) -> _Spheres:
-        centres, variances, _ = spheres
-        squares = squared_distances(centres, anchored, 64 * dim * variances)
-        heights = jnp.log(alpha) - dim / 2 * jnp.log(2 * math.pi * variances)
-        log_odds = heights[:, None] - squares / (2 * variances[:, None]) - background
-        members = jax.nn.sigmoid(log_odds) * weight
-        shares = divide(members, members.sum(1, keepdims=True))
-        return _Spheres(dot(shares, x), variances_of(jnp.sum(shares * squares, axis=1), centres), log_odds)
+def _forward_selection(
+    spheres: Spheres, weight: Float[Array, " rows"], costs: Float[Array, " spheres"], most: int
+) -> Int[Array, " most"]:
+    """The best sphere joins the background, for as long as one gains more than it costs. Padded with -1."""
 
-    nearness = jnp.where(weight > 0, -squared_distances(seeds, anchored), -jnp.inf)
-    near = x[jax.lax.top_k(nearness, NEIGHBOURS)[1]]
-    centres = near.mean(1)
-    start = _Spheres(centres, variances_of(squared_norm(near - centres[:, None]).mean(1), centres), nearness)
-    centres, variances, log_odds = jax.lax.fori_loop(0, STEPS, em_step, start)
+    def take_best(state: _Selection) -> _Selection:
+        log_ratios = jax.nn.softplus(state.log_odds)  # of each row's density with the sphere, to that without
+        gains = dot(log_ratios, weight) - costs
+        best, found = jnp.argmax(gains), gains.max() > 0
+        taken = state.taken.at[state.turn].set(jnp.where(found, best, -1))
+        return _Selection(state.log_odds - log_ratios[best], taken, state.turn + 1, found)
 
-    # A sphere's gain in log likelihood must pay for its parameters, as in the Bayesian information criterion.
-    count, members = effective_count(weight), jax.nn.sigmoid(log_odds) * weight
-    gains = count * dot(jax.nn.softplus(log_odds) + jnp.log1p(-jnp.minimum(alpha, 0.5)), weight)
-    worthwhile = (gains > (dim + 1) / 2 * jnp.log(count * alpha + 2)) & (members.sum(1) >= HEAVY * alpha)
-
-    def take_best(gains: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
-        best = jnp.argmax(gains)
-        alike = squared_norm(centres - centres[best]) <= DISTINCT**2 * jnp.minimum(variances, variances[best])
-        return jnp.where(alike, 0, gains), (best, gains[best] > 0)
-
-    best, valid = jax.lax.scan(take_best, jnp.where(worthwhile, gains, 0), length=KEPT)[1]
-    sphere, unsteered = jnp.full(KEPT, -1), jnp.zeros(KEPT, bool)
-    means, spreads, support = batch.averages(rows, jax.nn.sigmoid(log_odds[best]))
-    sigmas = root(variances[best])
-    return Entries(means, sigmas, support, valid, spreads, sigmas * jnp.sqrt(gate(dim)), sphere, unsteered)
+    start = _Selection(spheres.log_odds, jnp.full(most, -1), jnp.zeros((), int), jnp.asarray(True))
+    return jax.lax.while_loop(lambda state: state.found & (state.turn < most), take_best, start).taken

@@ -1,4 +1,6 @@
-"""ListReduction (Proposition B.1): a short list from the search's estimates and the leaves' own means."""
+"""ListReduction (Proposition B.1): a hypothesis joins the list only if it is far from those that are in it already."""
+
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -7,10 +9,12 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxld._core.linalg import root, squared_norm
 from jaxld._core.result import heaviest_first
-from jaxld.multifilter import Leaf
+from jaxld.decode.worklist import Forest
 
 DUPLICATE = 0.25  # sigmas; the paper's 2 (beta + t) would join groups that are plainly apart
 NEGLIGIBLE = 0.25  # of a leaf's radius
+WIDER = 3  # times a leaf's sigma; an entry that is wider still would have a far larger radius
+SPHERE = -1  # the shape of an entry that is round
 
 
 class Entries(eqx.Module):
@@ -22,8 +26,24 @@ class Entries(eqx.Module):
     valid: Bool[Array, " k"]
     spreads: Float[Array, " k"]
     thresholds: Float[Array, " k"]
-    shape: Int[Array, " k"]  # an index of the search's shapes; -1 for a sphere
-    steered: Bool[Array, " k"]  # whether it is the trusted rows' group, which comes first whatever its support
+    shape: Int[Array, " k"]  # an index of the search's shapes, or SPHERE
+    trusted: Bool[Array, " k"]  # whether it is the trusted rows' group, which comes first whatever its support
+    nearest: Bool[Array, " k"]  # whether it is that group's nearest rows, and not a class
+
+    @classmethod
+    def of(
+        cls,
+        means: Array,
+        sigmas: Array,
+        support: Array,
+        valid: Array,
+        spreads: Array,
+        thresholds: Array,
+        shape: ArrayLike,
+    ) -> "Entries":
+        shape = jnp.broadcast_to(shape, valid.shape)
+        no = jnp.zeros_like(valid)
+        return cls(means, sigmas, support, valid, spreads, thresholds, shape, trusted=no, nearest=no)
 
     def only(self, valid: Bool[Array, " k"]) -> "Entries":
         return eqx.tree_at(lambda entries: entries.valid, self, valid)
@@ -33,55 +53,47 @@ class Entries(eqx.Module):
 
     def heaviest(self, length: int) -> "Entries":
         """By falling support, cut or padded to `length`."""
-        order, valid = heaviest_first(self.support + 2 * self.steered, self.valid, length)
+        order, valid = heaviest_first(self.support + 2 * self.trusted, self.valid, length)
         return jax.tree.map(lambda field: field[order], self).only(valid)
 
 
-def without_duplicates(entries: Entries, limit: ArrayLike) -> Entries:
-    """The first `limit` entries, less each sphere that all but coincides with a component.
-
-    The components themselves all stay. Each has its own rows, even where one wide column makes their means seem close.
-    """
-    means, is_group = jax.lax.stop_gradient(entries.means), entries.shape >= 0
-
-    def drop_beside(i: Array, valid: Array) -> Array:
-        near = squared_norm(means - means[i]) <= (DUPLICATE * entries.sigmas) ** 2
-        return valid & ~(is_group[i] & ~is_group & near & (entries.sigmas == entries.sigmas[i]))
-
-    valid = jax.lax.fori_loop(0, entries.valid.sum(), drop_beside, entries.valid)
-    return entries.only(valid & (jnp.cumsum(valid) <= limit))
+class _Reduction(NamedTuple):
+    gaps: Float[Array, " leaves"]  # to the nearest entry that can stand in for each
+    kept: Bool[Array, " leaves"]
 
 
 def leaves_to_keep(
     means: Float[Array, "k dim"],
     sigmas: Float[Array, " k"],
     valid: Bool[Array, " k"],
-    leaves: Leaf,
-    real: Bool[Array, " leaves"],
-    unexplained: Bool[Array, " leaves"],
+    forest: Forest,
+    explained: Bool[Array, " leaves"],
     limit: ArrayLike,
 ) -> Bool[Array, " leaves"]:
-    """The `real` leaves whose own means should join the list `means`, farthest from it first.
+    """The leaves whose own means should join the list `means`, the widest and farthest first.
 
-    A leaf's distance from the list adds to the radii. A near-duplicate is left out, and so is a leaf whose rows the
-    list explains if its distance is small beside its radius. Past `limit` entries, only a leaf whose ball holds no
-    candidate is let in. Only candidates of a leaf's sigma or more can stand in for it.
+    A leaf matters if the list has not `explained` its rows, or if it bears on the radii of entries with its sigma. It is
+    then left out only if an entry of about its sigma is near. Any other leaf is left out if any entry is within twice
+    its radius, as in the paper. Past `limit` entries, a leaf is let in only if its ball holds no candidate.
     """
-    slack = jnp.where(unexplained, 0, jnp.maximum(NEGLIGIBLE * leaves.radius, leaves.sigma))
-    close = jnp.maximum(DUPLICATE * leaves.sigma, slack)
+    leaves = forest.leaves
+    matters = ~explained | jnp.any(valid[:, None] & (sigmas[:, None] == leaves.sigma), axis=0)
+    near = jnp.where(explained, jnp.maximum(NEGLIGIBLE * leaves.radius, leaves.sigma), DUPLICATE * leaves.sigma)
 
-    def approach(gaps: Array, mean: Array, sigma: Array) -> Array:
-        return jnp.minimum(gaps, jnp.where(sigma >= leaves.sigma, root(squared_norm(leaves.mean - mean)), jnp.inf))
+    def gaps_to(mean: Array, sigma: Array, exists: ArrayLike = True) -> Float[Array, " leaves"]:
+        stands_in = exists & (~matters | ((leaves.sigma <= sigma) & (sigma <= WIDER * leaves.sigma)))
+        return jnp.where(stands_in, root(squared_norm(leaves.mean - mean)), jnp.inf)
 
-    def need(gaps: Array, kept: Array) -> Array:
-        room = valid.sum() + kept.sum() < limit
-        wanted = real & ~kept & ((gaps > jnp.where(room, close, leaves.radius)) | jnp.isinf(gaps))
-        return jnp.where(wanted, jnp.minimum(gaps, 1e15) / leaves.sigma, 0)
+    def wanted(state: _Reduction) -> Bool[Array, " leaves"]:
+        has_room = valid.sum() + state.kept.sum() < limit
+        tolerance = jnp.where(matters, jnp.where(has_room, near, leaves.radius), 2 * leaves.radius)
+        return forest.real & ~state.kept & ((state.gaps > tolerance) | jnp.isinf(state.gaps))
 
-    def keep_farthest(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        farthest = jnp.argmax(need(*state))
-        return approach(state[0], leaves.mean[farthest], leaves.sigma[farthest]), state[1].at[farthest].set(True)
+    def keep_next(state: _Reduction) -> _Reduction:
+        widest = wanted(state) & (leaves.sigma == jnp.max(leaves.sigma, where=wanted(state), initial=0))
+        chosen = jnp.argmax(jnp.where(widest, state.gaps, -1))
+        gaps = jnp.minimum(state.gaps, gaps_to(leaves.mean[chosen], leaves.sigma[chosen]))
+        return _Reduction(gaps, state.kept.at[chosen].set(True))
 
-    order, far = jnp.argsort(~valid), jnp.full(len(real), jnp.inf)
-    gaps = jax.lax.fori_loop(0, valid.sum(), lambda i, gaps: approach(gaps, means[order[i]], sigmas[order[i]]), far)
-    return jax.lax.while_loop(lambda state: need(*state).any(), keep_farthest, (gaps, jnp.zeros_like(real)))[1]
+    start = _Reduction(jax.vmap(gaps_to)(means, sigmas, valid).min(0), jnp.zeros_like(matters))
+    return jax.lax.while_loop(lambda state: wanted(state).any(), keep_next, start).kept

@@ -1,6 +1,7 @@
 """The record of a search: one entry for each step that the worklist took."""
 
 import dataclasses
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -8,6 +9,18 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxld.multifilter import Stage, Verdict
+
+
+class Record(NamedTuple):
+    """The fields of `Tree` for one node, in working units."""
+
+    parent: int
+    verdict: Any
+    stage: Any
+    mass: Any
+    kept: Any
+    sigma: Any
+    radius: Any
 
 
 class Tree(eqx.Module):
@@ -30,6 +43,15 @@ class Tree(eqx.Module):
     kept: Float[np.ndarray, " nodes"]
     sigma: Float[np.ndarray, " nodes"]
     radius: Float[np.ndarray, " nodes"]
+
+    @classmethod
+    def of(cls, records: list[Record]) -> "Tree":
+        parent, verdict, stage, mass, kept, sigma, radius = np.array(records, float).reshape(-1, 7).T
+        labels = parent.astype(int), verdict.astype(int), stage.astype(int)
+        return cls(*labels, mass, kept, sigma, radius).depth_first()
+
+    def scaled(self, unit: float) -> "Tree":
+        return dataclasses.replace(self, sigma=self.sigma * unit, radius=self.radius * unit)
 
     def __len__(self) -> int:
         return len(self.parent)

@@ -1,54 +1,77 @@
-"""The group of a few trusted rows: the share alpha of the rows nearest to them, or a component that agrees with those.
+"""The group of a few trusted rows: the share alpha of the rows nearest to them, or a class that agrees with those.
 
-The nearest rows are the better estimate where classes overlap. A component is better where they stand apart, since it
-holds the whole class and does not lean towards the trusted rows.
+The nearest rows are the better estimate where classes overlap. A class of the search is better where they stand apart,
+since it is whole and does not lean towards the trusted rows.
 """
 
 import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxld._core.blocks import sum_by_label
-from jaxld._core.linalg import squared_norm
+from jaxld._core.linalg import HUGE, dot, squared_norm
 from jaxld._core.rows import Rows
 from jaxld._core.sample import Sample
 from jaxld._core.shapes import gate
-from jaxld._core.stats import quantile
+from jaxld._core.stage import stage
+from jaxld._core.stats import average, quantile, squares_from
 from jaxld.decode.reduction import Entries
 from jaxld.decode.selection import Trusted, without_strays
 from jaxld.search import Found
 
-AGREEING = 0.6  # of the nearest rows must be the component's
-PLAUSIBLE = 1.5  # times the squared distance that the trusted rows' mean would have, on average, from their class's
+CORRECTION = 0.5  # of the step from the trusted rows' mean to that of their neighbours, which leans towards the crowd
 
 
-def trusted_group(
-    rows: Rows, sample: Sample, found: Found, entries: Entries, trusted: Float[Array, "trusted dim"], alpha: ArrayLike
+@stage()
+def with_trusted_group(
+    entries: Entries, rows: Rows, sample: Sample, found: Found, trusted: Float[Array, "trusted dim"], alpha: ArrayLike
 ) -> tuple[Entries, Bool[Array, ""]]:
-    """`entries`, which start with the components, with one marked as steered; and whether no group fits after all."""
+    """`entries`, which start with the classes, with one marked as trusted; and whether no group fits after all."""
     frame = sample.frame
-    x, weight = frame.clean(jax.lax.stop_gradient(trusted), None)
+    trusted = jnp.pad(jax.lax.stop_gradient(trusted), ((0, 0), (0, rows.x.shape[1] - trusted.shape[1])))
+    x, weight = frame.clean(trusted, None)
     x = jnp.where(weight[:, None] > 0, x, jnp.nan)
     count, centre, scatter = Trusted.of(x, without_strays(x, jnp.zeros(()) if sample.sigma is None else sample.sigma))
 
-    squares = squared_norm(sample.x - frame.project(centre))
-    nearest = squares <= quantile(squares, sample.weight, 0.999 * jnp.minimum(alpha, sample.weight.sum()))
+    nearest = _nearest_rows(sample, frame.project(centre), alpha)
     means, spreads, support = sample.averages(rows, nearest[None].astype(float))
-    fixed_mean, fixed_spread = jax.lax.stop_gradient((means[0], spreads))
-    reach = jnp.maximum(jnp.sqrt(gate(frame.dim)) * fixed_spread, 1e-6 * jnp.abs(centre).max())
+    mean, spread = jax.lax.stop_gradient((means[0], spreads[0]))
+    variance = (scatter + frame.dim * spread**2) / count  # of a row, in all columns; the nearest rows count as one
 
+    # A class agrees if it has most of the nearest rows, and is about as near as they are to the trusted rows' mean.
     slots = len(found.components.mass)
     held = sum_by_label(jnp.where(nearest[found.places], found.batch.weight, 0), found.label, slots + 1)
     best = jnp.argmax(held[:slots])
-    error = squared_norm(centre - entries.means[best])
-    variance = (scatter + frame.dim * fixed_spread[0] ** 2) / count  # the nearest rows' counts as one row's
-    plausible = error <= PLAUSIBLE * variance * (1 + 4 / frame.dim) / count
-    agrees = entries.valid[best] & (held[best] >= AGREEING * held.sum()) & plausible
-    farthest = jnp.maximum(gate(frame.dim) * variance / frame.dim, reach[0] ** 2)  # that a row of either group lies
-    unmatched = ~agrees & (squared_norm(centre - fixed_mean) > farthest)
+    as_near = squared_norm(centre - entries.means[best]) <= squared_norm(centre - mean) + variance / count
+    spread = jnp.maximum(spread, 1e-6 * jnp.abs(centre).max())
+    unmatched = squared_norm(centre - mean) > gate(frame.dim) * jnp.maximum(variance / frame.dim, spread**2)
+    agrees = entries.valid[best] & (held[best] > held.sum() / 2) & as_near & ~unmatched
 
-    own = (~agrees & ~unmatched)[None]
-    entries = dataclasses.replace(entries, steered=agrees & (jnp.arange(len(entries.valid)) == best))
-    return entries.followed_by(Entries(means, fixed_spread, support, own, spreads, reach, best[None], own)), unmatched
+    entries = dataclasses.replace(entries, trusted=agrees & (jnp.arange(len(entries.valid)) == best))
+    own, threshold = (~agrees & ~unmatched)[None], _threshold(found, best, mean, alpha)[None]
+    entry = Entries(means, spread[None], support, own, spreads, threshold, best[None], trusted=own, nearest=own)
+    return entries.followed_by(entry), unmatched
+
+
+def _nearest_rows(sample: Sample, centre: Float[Array, " span"], alpha: ArrayLike) -> Bool[Array, " rows"]:
+    """The share `alpha` of the rows in a ball that is placed so that their mean is nearer to `centre`."""
+
+    def ball_about(point: Array) -> Bool[Array, " rows"]:
+        squares = squares_from(sample.x, point)
+        return squares <= _quantile(squares, sample.weight, alpha)
+
+    lean = average(sample.x, ball_about(centre) * sample.weight) - centre
+    return ball_about(centre - CORRECTION * lean)
+
+
+def _threshold(found: Found, shape: Int[Array, ""], mean: Float[Array, " dim"], alpha: ArrayLike) -> Float[Array, ""]:
+    """The distance from `mean`, in the shape of a class, that holds a share `alpha` of the rows."""
+    shapes = found.components.shapes.take(shape)
+    y = jnp.clip((found.batch.frame.lift(found.batch.x) - mean) / shapes.units, -HUGE, HUGE)
+    return jnp.sqrt(_quantile(shapes.distances(squared_norm(y), dot(y, shapes.basis.T)), found.batch.weight, alpha))
+
+
+def _quantile(squares: Float[Array, " rows"], weight: Float[Array, " rows"], alpha: ArrayLike) -> Float[Array, ""]:
+    return quantile(squares, weight, 0.999 * jnp.minimum(alpha, weight.sum()))  # less rounding in the weights

@@ -20,7 +20,7 @@ from jaxld._core.new_rows import for_each_row, rows_like
 from jaxld._core.padding import crop, pad_table
 from jaxld._core.result import Result, Status, column_names, first_problem, warn_unless_ok, with_fields
 from jaxld._core.rows import Rows, flatten, read_rows, require_float32_resolves
-from jaxld._core.sample import FEWEST_INLIERS, NEARLY_ALL
+from jaxld._core.sample import FEWEST_INLIERS, NEARLY_ALL, too_many_incomplete
 from jaxld._core.shapes import Shapes, column_deviations
 from jaxld._core.sharding import on_any_mesh
 from jaxld._core.stage import is_traced, stage
@@ -28,8 +28,6 @@ from jaxld._core.stats import effective_count, gaussian_edge, population_spread
 from jaxld.mean.covariance import principal_components, shrunk_covariance
 from jaxld.mean.filter import filter_rows
 from jaxld.mean.radius import mean_radius, sigma_bound
-
-MOST_INCOMPLETE = 0.05  # of the rows may lack some of their cells without a warning; they are left out
 
 
 class RobustMean(Result):
@@ -171,12 +169,11 @@ def _input_problems(
     sound = jnp.all((weight >= 0) & jnp.isfinite(weight)) & (weight.max() > 0)
     if sigma is not None:
         sound &= jnp.isfinite(sigma) & jnp.greater(sigma, 0)
-    shares, missing = divide(weight, weight.sum()), jnp.sum(~jnp.isfinite(x), axis=1)
-    complete = jnp.where(missing == 0, shares, 0)
-    incomplete = jnp.sum(shares, where=(missing > 0) & (missing < dim))
+    shares = divide(weight, weight.sum())
+    complete = jnp.where(jnp.isfinite(x).all(1), shares, 0)
     return {
         Status.BAD_ARGUMENT: ~sound,
-        Status.MISSING_VALUES: (complete.sum() < NEARLY_ALL * (1 - eps)) | (incomplete > MOST_INCOMPLETE + 1e-6),
+        Status.MISSING_VALUES: (complete.sum() < NEARLY_ALL * (1 - eps)) | too_many_incomplete(x, shares, dim),
         Status.TOO_FEW_ROWS: (jnp.sum(complete > 0) * (1 - eps) < FEWEST_INLIERS) & (sigma is None),
     }
 

@@ -8,15 +8,13 @@ is. It is also centred near the filter's mean, or the kept rows would have a lar
 import math
 
 import jax.numpy as jnp
-from jax.scipy.stats import norm
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxld._core.linalg import HUGE
-from jaxld._core.stats import chi_square_bound
+from jaxld._core.stats import chi_square_bound, subset_mean_bound
 from jaxld.mean.quantiles import weighted_quantiles
 
 LOG_ODDS = math.log(2 / 1e-3)  # two events share the failure probability: the inliers' norms, and their parts' means
-LEVELS = 64  # parts' means are bounded at so many sizes, with a union bound
 ROUNDING = 1e-3  # of a sum of weights
 
 
@@ -48,9 +46,8 @@ def mean_radius(
     remaining = inliers - lost
 
     to_remaining = jnp.sqrt(variance * jnp.maximum(kept.sum() / remaining - 1, 0))
-    share = jnp.floor(LEVELS * remaining / inliers) / LEVELS
-    to_truth = sigma * _part_mean_bound(share, inliers / given.max(), dim)
-    valid = (share > 0) & (given.sum() >= inliers) & (jnp.max(distances, where=kept > 0, initial=anchor) < HUGE)
+    to_truth = sigma * subset_mean_bound(remaining / inliers, inliers / given.max(), dim, LOG_ODDS)
+    valid = (remaining > 0) & (given.sum() >= inliers) & (jnp.max(distances, where=kept > 0, initial=anchor) < HUGE)
     return jnp.where(valid, to_remaining + to_truth, jnp.inf)
 
 
@@ -59,9 +56,3 @@ def sigma_bound(estimate: Float[Array, ""], count: Float[Array, ""]) -> Float[Ar
     degrees = count - 1
     least_ratio = jnp.maximum(1 - 2 * jnp.sqrt(LOG_ODDS / degrees), jnp.exp(-1 - 2 * LOG_ODDS / degrees))
     return jnp.where(degrees > 0, estimate * jnp.sqrt(count / (degrees * least_ratio)), jnp.inf)
-
-
-def _part_mean_bound(share: Array, count: ArrayLike, dim: ArrayLike) -> Array:
-    """How far from zero the mean of any `share` of `count` standard Gaussian rows can lie."""
-    tail_mean = norm.pdf(norm.ppf(share)) / share
-    return tail_mean + (jnp.sqrt(dim) + math.sqrt(2 * (LOG_ODDS + math.log(LEVELS)))) / jnp.sqrt(share * count)

@@ -70,29 +70,29 @@ def _locate(
     y: Float[Array, "rows dim"], depth: Float[Array, " rows"], eps: ArrayLike, chance: ArrayLike, key: PRNGKeyArray
 ) -> tuple[Float[Array, " dim"], Float[Array, ""]]:
     """The mean of the rows in a convex cell, and how far from it the Gaussian that supplies them can be centred."""
-    inside, dim, surprise = (depth >= 0).astype(float), y.shape[1], -jnp.log(chance)
+    inside, dim, log_inv_delta = (depth >= 0).astype(float), y.shape[1], -jnp.log(chance)
     count = jnp.maximum((1 - eps) * inside.sum(), 1)
-    subset = Subset.of(y, inside, 1.0, 1.0, Tails(count, count, count, surprise, dim))
+    subset = Subset.of(y, inside, 1.0, 1.0, Tails(count, count, count, log_inv_delta, dim))
     spectrum = spectral_check(subset, 1, key)
     from_junk = jnp.sqrt(spectrum.bounds[0] * eps / (1 - eps))
-    noise = jnp.sqrt(chi_square_bound(dim, surprise) / count)
+    noise = jnp.sqrt(chi_square_bound(dim, log_inv_delta) / count)
 
     # The inliers' mean is off by `noise`, and the cell's by `from_junk` more. Beyond those, they spread by 1 at most.
     along = dot(subset.y, spectrum.vectors[0])
     kept = jnp.where(along**2 <= quantile(along**2, inside, count), inside, 0)
     too_wide = jnp.sum(kept * along**2) / kept.sum() > (1 + 2 * noise) ** 2 + from_junk**2
-    error = from_junk + noise + _truncation_bias(depth, count, surprise)
+    error = from_junk + noise + _truncation_bias(depth, count, log_inv_delta)
     return subset.mean, jnp.where(too_wide | jnp.isnan(error) | (inside.sum() < 1), jnp.inf, error)
 
 
-def _truncation_bias(depth: Float[Array, " rows"], count: Array, surprise: Array) -> Float[Array, ""]:
+def _truncation_bias(depth: Float[Array, " rows"], count: Array, log_inv_delta: Array) -> Float[Array, ""]:
     """By isoperimetry, a cell that holds only Phi(a) of a Gaussian has at most Phi(a - t) of it deeper than t.
 
     So few rows near the boundary show that a is large, and the cell then moves the mean by at most phi(a) / Phi(a).
     """
     layers = jnp.asarray(DEPTHS)
     seen = jnp.sum((depth >= 0)[None] & (depth[None] < layers[:, None]), axis=1, dtype=float) / count
-    shallow = (jnp.sqrt(seen) + jnp.sqrt((surprise + math.log(len(DEPTHS))) / count)) ** 2  # Okamoto
+    shallow = (jnp.sqrt(seen) + jnp.sqrt((log_inv_delta + math.log(len(DEPTHS))) / count)) ** 2  # Okamoto
     a = jnp.linspace(LOWEST, -LOWEST, 513)[:, None]
     refuted = log_ndtr(a - layers[None]) - log_ndtr(a) < jnp.log1p(-jnp.minimum(shallow, 1))[None]
     least = jnp.max(a[:, 0], where=refuted.any(1), initial=-jnp.inf)

@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxld._core.linalg import divide, root
 from jaxld._core.rows import Rows
@@ -18,13 +18,11 @@ FILTERED = 0.25  # of a class's rows at most
 FARTHEST = 100  # typical distances; a row is clipped there, so that it cannot overflow the filter's powers
 
 
-@stage("length")
-def class_means(
-    rows: Rows, sample: Sample, reduced: Sample, label: Int[Array, " rows"], length: int, key: PRNGKeyArray
-) -> Averages:
+@stage()
+def class_means(rows: Rows, sample: Sample, reduced: Sample, classes: Averages, key: PRNGKeyArray) -> Averages:
     """Rows go to their likeliest class. Each class is then filtered in all the columns, and must come out round."""
-    frame, count = sample.frame, label.max() + 1
-    mass, centres, variances = moments(reduced.x, sample.weight, label, length)
+    frame, (centres, variances, mass) = sample.frame, classes
+    length, count = len(mass), jnp.sum(mass > 0)
     sigmas = jnp.maximum(root(variances), 1e-12)
     scores, within = score_rows(centres, sigmas, jnp.sqrt(gate(reduced.frame.dim)) * sigmas, None, reduced.x)
     scores = jnp.where(within, scores + jnp.log(mass)[:, None], -jnp.inf)
@@ -44,7 +42,7 @@ def class_means(
 
 
 def _kept_rows(
-    offsets: Float[Array, "rows span"], shares: Float[Array, " rows"], sigma: Float[Array, ""], dim: int
+    offsets: Float[Array, "rows span"], shares: Float[Array, " rows"], sigma: Float[Array, ""], dim: Array
 ) -> Bool[Array, " rows"]:
     """The rows that keep most of their weight. Little is trimmed, or any shape would come out round."""
     count, typical = jnp.maximum(effective_count(shares), 1), sigma * dim**0.5

@@ -10,8 +10,8 @@ from tqdm import tqdm
 from jaxld._core import arguments
 from jaxld._core.keys import own_key
 from jaxld._core.linalg import root, rounding
-from jaxld._core.padding import crop, pad_table
-from jaxld._core.result import Status, first_problem, heaviest_first, warn_unless_ok, with_fields, with_length
+from jaxld._core.padding import pad_table
+from jaxld._core.result import Status, first_problem, heaviest_first, warn_unless_ok, with_columns, with_length
 from jaxld._core.rows import read_rows
 from jaxld._core.sample import Sample, sample_size, span_of, take_sample
 from jaxld._core.shapes import gate
@@ -75,7 +75,7 @@ def learn_mixture(
     kept_rows = batch_size(len(rows.x), share, count) if polish else sample_size(rows, share)
     span = span_of(dim, kept_rows)
     check_degree(degree or 1, span if polish else subspace_rank(share, span))
-    sample = take_sample(rows, share, sigma, kept_rows, key, padded=True, gaps=polish)
+    sample = take_sample(rows, share, sigma, kept_rows, key, gaps=polish)
     arguments.require_size_if_traced(size, (sample, key))
 
     if polish:
@@ -85,11 +85,13 @@ def learn_mixture(
         averages, crowded = found.averages, found.crowded
     else:
         found = None
-        averages, crowded = learn_spheres(rows, sample, share, degree or 1, key, compiled=bool(size), progress=progress)
+        averages, crowded = learn_spheres(
+            rows, sample, share, degree or 1, key, traceable=bool(size), progress=progress
+        )
 
     slots = min(size or arguments.LARGEST_SIZE, len(averages.mass))
-    result = _assemble(sample, averages, found, crowded, share, rows.dim, count, covariance == "spherical", slots)
-    result = layout.label(_with_columns(with_length(result, size), dim), "means")
+    result = _assemble(sample, averages, found, crowded, share, count, covariance == "spherical", slots)
+    result = layout.label(with_columns(with_length(result, size), dim), "means")
     warn_unless_ok(result, given.x, layout.columns)
     return result
 
@@ -101,13 +103,12 @@ def _assemble(
     found: Found | None,
     crowded: Array,
     share: ArrayLike,
-    dim: ArrayLike,
     count: ArrayLike | None,
     spherical: bool,
     slots: int,
 ) -> Mixture | SphericalMixture:
     """The heavy groups as a model in the caller's units. `found` is the search's answer, if it ran."""
-    frame, (means, variances, mass) = sample.frame, averages
+    frame, dim, (means, variances, mass) = sample.frame, sample.frame.dim, averages
     component = mass >= HEAVY * share
     if found is None:
         thresholds = jax.lax.stop_gradient(jnp.maximum(root(gate(dim) * variances), 2 * rounding(means) + 1e-12))
@@ -139,8 +140,3 @@ def _assemble(
     if spherical or found is None:
         return replicate(SphericalMixture(*parameters, **fields), sample.x)
     return replicate(Mixture(*parameters, shapes=found.components.shapes.take(order), **fields), sample.x)
-
-
-def _with_columns(model: Mixture | SphericalMixture, dim: int) -> Mixture | SphericalMixture:
-    """Without the columns that were padding."""
-    return with_fields(model, means=crop(model.means, dim), shapes=model.shapes and model.shapes.cropped(dim))

@@ -1,69 +1,57 @@
-"""Before and after list decoding in Section 4: the guesses of sigma, and the clustering of the hypotheses."""
+"""Clustering the hypotheses (Section 4): many leaves and seeds describe one component, and become one class."""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from jaxld._core.linalg import root, squared_norm
-from jaxld._core.noise import choose
-from jaxld._core.sample import Sample
+from jaxld._core.keys import Draw
+from jaxld._core.linalg import squared_norm
+from jaxld._core.result import heaviest_first
+from jaxld._core.sample import Sample, draw
 from jaxld._core.shapes import gate
 from jaxld._core.stage import stage
-from jaxld._core.stats import average, squares_from, widest_spread
-from jaxld.decode.walk import Forest
-from jaxld.multifilter.preference import LEAST_KEPT
-from jaxld.search import HEAVY
+from jaxld.decode.spheres import Background, refine
+from jaxld.decode.worklist import Forest
+from jaxld.search import HEAVY, Averages
 
-GUESSES = 16
-OCTAVES = 80  # of a variance, to each side of the working unit
-STRETCH = 2.0  # times its mean spread: junk may stretch a hypothesis so far, and a second component goes further
-RISING = 1.2  # below its own scale, a Gaussian's pairs grow by at least the root of two from one octave to the next
+ROWS_PER_SEED = 64  # on which the spheres are refined
+EQUIVALENT = 3  # sigmas; a sphere that is nearer to a class describes the same component
+CORE = 2  # deviations of the squared distance; farther rows may well be a neighbour's
 
 
-@stage("probes")
-def guess_from_pairs(sample: Sample, share: ArrayLike, probes: int, key: PRNGKeyArray) -> Float[Array, " guesses"]:
-    """Rising, and infinite where there are fewer. Two rows of one component are sigma sqrt(2 dim) apart.
+class _Clustering(NamedTuple):
+    free: Float[Array, " rows"]  # the weight that no class has taken
+    mass: Float[Array, " spheres"]  # what each took; zero for one that founded no class
 
-    Each probe votes for the first octave in which its distances to the other rows peak, past half a component's weight.
+
+@stage("seeds", "length")
+def cluster(
+    sample: Sample,
+    forest: Forest,
+    guesses: Float[Array, " guesses"],
+    share: ArrayLike,
+    seeds: int,
+    length: int,
+    key: PRNGKeyArray,
+) -> Averages:
+    """A sphere for each class of hypotheses, padded to `length` with zero mass.
+
+    The hypotheses are first refined as spheres. Tightest first, a sphere founds a class if it is far from the earlier
+    ones, and the rows that they left near it are heavy.
     """
-    others = sample.x[choose(sample.weight, 8 * probes, key)]
+    index, weight, _ = draw(sample.weight, ROWS_PER_SEED * seeds, key, Draw.BATCH)
+    x, dim = sample.x[index], sample.frame.dim
+    centres, variances, *_ = refine(x, weight, Background(None, dim), forest, guesses, share, seeds, key)
 
-    def vote(probe: Array) -> Array:
-        variances = squared_norm(others - probe[None]) / (2 * others.shape[1])
-        octave = jnp.clip(jnp.ceil(jnp.log2(variances)), -OCTAVES, OCTAVES).astype(int) + OCTAVES
-        pairs = jnp.bincount(octave, length=2 * OCTAVES + 2).astype(float) / len(others)
-        return jnp.argmax((jnp.cumsum(pairs)[:-1] >= share / 2) & (pairs[1:] <= RISING * pairs[:-1]) & (pairs[:-1] > 0))
+    def consider(state: _Clustering, j: Array) -> tuple[_Clustering, None]:
+        near: Bool[Array, " rows"] = squared_norm(x - centres[j]) <= gate(dim, CORE) * variances[j]
+        equivalent = (state.mass > 0) & (squared_norm(centres - centres[j]) <= EQUIVALENT**2 * variances[j])
+        mass = jnp.sum(state.free, where=near)
+        founds = (mass >= HEAVY * share) & ~equivalent.any()
+        return _Clustering(jnp.where(founds & near, 0, state.free), state.mass.at[j].set(founds * mass)), None
 
-    votes = jax.lax.map(vote, sample.x[choose(sample.weight, probes, key, 1)], batch_size=8)
-    elected = jnp.bincount(votes, length=2 * OCTAVES + 1).astype(float) >= share / 4 * probes
-    octave = jnp.nonzero(elected, size=GUESSES, fill_value=-1)[0].astype(float)
-    return jnp.where(octave >= 0, jnp.exp2((octave - OCTAVES) / 2), jnp.inf)
-
-
-@stage()
-def cluster(sample: Sample, forest: Forest, share: ArrayLike, key: PRNGKeyArray) -> Int[Array, " rows"]:
-    """Each row's class of hypotheses, numbered from zero; -1 for none.
-
-    Tightest first, a leaf founds a class if the rows that are left in it look like one whole, heavy sphere. The class
-    takes every row around it, so that an equivalent hypothesis finds no support.
-    """
-    x, dim = sample.x, sample.x.shape[1]
-    order = jnp.argsort(jnp.where(forest.real, forest.leaves.sigma, jnp.inf))
-
-    def consider(turn: Array, label: Array) -> Array:
-        free = jnp.where(label < 0, sample.weight, 0)
-        own = jnp.where(jnp.unpackbits(forest.leaves.member[order[turn]], count=len(x)) > 0, free, 0)
-
-        def found() -> Array:
-            squares = squares_from(x, average(x, own))
-            variance = jnp.sum(own * squares, where=own > 0) / (own.sum() * dim)
-            around = (free > 0) & (squares <= gate(dim) * variance)
-            spread = widest_spread(x, own, jnp.where(own > 0, 0, 1), 1, dim, key)
-            across = (dim * variance - spread.seen[0] ** 2) / (dim - 1) if dim > 1 else variance
-            is_round = spread.least[0] <= STRETCH * root(across)
-            is_whole = LEAST_KEPT * jnp.sum(free, where=around) <= own.sum()
-            return jnp.where(around & is_round & is_whole, label.max() + 1, label)
-
-        return jax.lax.cond(own.sum() >= HEAVY * share, found, lambda: label)
-
-    return jax.lax.fori_loop(0, forest.count, consider, jnp.full(len(x), -1))
+    mass = jax.lax.scan(consider, _Clustering(weight, jnp.zeros_like(variances)), jnp.argsort(variances))[0].mass
+    order, valid = heaviest_first(mass, mass > 0, length)
+    return Averages(centres[order], variances[order], jnp.where(valid, mass[order], 0))

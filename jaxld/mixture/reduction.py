@@ -30,6 +30,6 @@ def reduce_dimension(
     share, sigma = arguments.check_share("min_weight", min_weight), arguments.check_sigma(sigma)
     rows, layout = read_rows(x, sample_weight, share)
     sample_key, key = jax.random.split(own_key(key))
-    sample = take_sample(rows, share, sigma, sample_size(rows, share), sample_key, padded=True)
+    sample = take_sample(rows, share, sigma, sample_size(rows, share), sample_key)
     found = find_subspace(sample, share, key)
     return Subspace(sample.frame.lift(found.origin) * sample.frame.unit, sample.frame.lift(found.basis), layout)

@@ -16,7 +16,6 @@ from jaxld._core.rows import Layout
 from jaxld._core.sample import Sample, draw
 from jaxld._core.stage import stage, with_standard_promotion
 from jaxld._core.stats import moments, principal_axes, quantile
-from jaxld.decode.scales import neighbour_distances
 
 CLASSES = 8
 
@@ -69,7 +68,7 @@ def find_subspace(sample: Sample, share: float, key: PRNGKeyArray) -> Subspace:
     nearest = jnp.argmin(squared_distances(probes, Anchored.at(probes[0], x)), axis=0)
     scale = jnp.maximum(radii[nearest], root(squared_norm(x - probes[nearest])))
     if sample.sigma is not None:
-        weight = jnp.where(scale <= 2 * sample.sigma * (math.sqrt(2 * sample.frame.dim) + 5), weight, 0)
+        weight = jnp.where(scale <= 2 * sample.sigma * (jnp.sqrt(2 * sample.frame.dim) + 5), weight, 0)
         scale = jnp.full_like(scale, 1)
 
     # Classes hold equal weight where scales are spread out, and coincide where they are alike.
@@ -88,3 +87,17 @@ def find_subspace(sample: Sample, share: float, key: PRNGKeyArray) -> Subspace:
     towards = jnp.where(mass[:, None] > 0, normalise(centres - origin), 0)
     towards = jnp.roll(towards, -jnp.argmax(mass > 0), axis=0)[1:]
     return Subspace(origin, factorise(jnp.linalg.qr, jnp.concatenate([axes, towards]).T)[0].T)
+
+
+def neighbour_distances(
+    probes: Float[Array, "probes dim"], x: Float[Array, "rows dim"], weight: Float[Array, " rows"], mass: Array
+) -> Float[Array, " probes"]:
+    """The radius of the ball about each probe, itself one of the rows, that holds weight `mass`."""
+
+    def for_block(block: Array) -> Array:
+        distances = squared_distances(block, Anchored.at(block[0], x))
+        return jax.vmap(lambda squares: quantile(squares, weight, mass))(distances)
+
+    blocks = math.ceil(len(probes) / 32)
+    padded = jnp.resize(probes, (blocks, 32, x.shape[1]))
+    return jnp.sqrt(jax.lax.map(for_block, padded).ravel()[: len(probes)])

@@ -29,7 +29,8 @@ def harmonic_multifilter(subset: Subset, tensor: Float[Array, "*dim"], radius: A
     degree = tensor.ndim
     values = map_rows(lambda y: harmonic(tensor, y), subset.y, width=tensor.size // len(tensor))
     values = values[None] / jnp.sqrt(variance_bound(tensor, radius))
-    margins = subset.tails.variance_margins(math.comb(subset.tails.dim + degree, degree))
+    monomials = math.prod((subset.tails.dim + i) / i for i in range(1, degree + 1))  # of this degree or less
+    margins = subset.tails.variance_margins(monomials)
     return cut.otherwise(basic_multifilter(subset, values, margins, Stage.HARMONIC)[0])
 
 

@@ -1,92 +1,108 @@
 """Tail bounds for `count` standard Gaussian rows that hold for every function of a family at once.
 
-Each gives a margin that at most a share `level` of the rows pass, except with probability exp(-surprise). With weights,
+Each gives a margin that at most a share `level` of the rows pass, except with probability exp(-log_inv_delta). With weights,
 `count` is their sum over the largest. docs/algorithm.md has the proofs.
 """
 
-import jax
+import functools
+import math
+
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import ndtr, ndtri
+from jax.scipy.special import ndtri
 from jaxtyping import Array, ArrayLike, Float
+from scipy import special
 
 from jaxld._core.linalg import root
-from jaxld._core.stage import with_standard_promotion
+from jaxld._core.stage import is_traced
 
-LIFT = 4.0  # distances are taken from this far above the rows' space, which smooths the cone at the centre
-MOST_ROWS = 1e5  # beyond, float32 would blur the exponent; a margin for fewer rows still holds
-HALVINGS = 12
+LEVELS = (0.5, 0.35, 0.25, 0.15, 0.1, 0.05, 0.025, 0.01, 0.003, 0.0)
+LIFT = 4.0  # the ball filter cuts on sqrt(distance^2 + LIFT^2), which unlike the distance is smooth at the centre
+COUNTS_PER_DECADE = 20  # in the table of linear margins
+HALVINGS = 10
 
 # Every point of these grids gives a bound, so they only affect how tight it is.
-_HEIGHTS = np.geomspace(0.03, 14, 16, dtype=np.float32).repeat(10)
-_REACHES = np.tile(np.geomspace(0.3, 1.2, 10, dtype=np.float32), 16)
-_TILTS = np.geomspace(0.005, 100, 32, dtype=np.float32)[:, None]
-_STRETCHES = 96
+_CAPS = np.geomspace(0.03, 14, 14).repeat(7)  # Chernoff's parameter times w^2, in the notation of the proof
+_WIDTHS = np.tile(np.geomspace(0.3, 1.2, 7), 14)  # w, as a multiple of the margin's excess over the normal quantile
+_TILTS = np.geomspace(0.02, 40, 24)  # c
+_INTERVALS = 96  # of the integral over f
 
 
-@with_standard_promotion
-@jax.jit(static_argnames="dim")
-def linear_margin(
-    level: Array, sides: Array, count: Array, dim: int, surprise: Array, largest: Array
-) -> Float[Array, ""]:
-    """For all directions, by Gordon's min-max inequality. `largest` is a margin that is known to hold.
+def linear_margins(count: Float[Array, ""], most: float, dim: int, log_inv_delta: float) -> Float[Array, "2 levels"]:
+    """For all directions: on one side, and on both sides with twice the level. Infinite where none is proved.
 
-    With two `sides`, twice the level may pass it in all. That margin is smaller: a direction must serve both sides.
+    They are worked out in NumPy for a grid of counts, since a margin for fewer rows still holds. A traced `count`, which
+    is at most `most`, is looked up in a table.
     """
-    count, quantile = jnp.minimum(count, MOST_ROWS), -ndtri(level)
-
-    def halve(_: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (bracket[0] + bracket[1]) / 2
-        holds = _log_failure(middle, middle - quantile, level, sides, count, dim) <= -surprise - 0.1
-        return jnp.where(holds, bracket[0], middle), jnp.where(holds, middle, bracket[1])
-
-    return jax.lax.fori_loop(0, HALVINGS, halve, (jnp.minimum(quantile, largest), largest))[1]
+    if not is_traced(count):
+        entry = math.floor(COUNTS_PER_DECADE * math.log10(float(np.fmax(count, 1))))
+        return jnp.asarray(_table_entry(entry, dim, log_inv_delta))
+    entries = range(math.floor(COUNTS_PER_DECADE * math.log10(max(most, 1))) + 1)
+    table = jnp.asarray(np.stack([_table_entry(entry, dim, log_inv_delta) for entry in entries]))
+    return table[jnp.clip(COUNTS_PER_DECADE * jnp.log10(count), 0, entries[-1]).astype(int)]
 
 
-def _log_failure(margin: Array, excess: Array, level: Array, sides: Array, count: Array, dim: int) -> Array:
-    """Bounds log(exp(-c^2 / 2) E exp(c |g|) E exp(-c f)) at the best tilt c.
+@functools.lru_cache(4096)
+def _table_entry(entry: int, dim: int, log_inv_delta: float) -> Float[np.ndarray, "2 levels"]:
+    """Bisection on each margin's excess over the normal quantile. Only a margin that has passed is returned."""
+    count = 10 ** (entry / COUNTS_PER_DECADE)
+    level, sides = (grid.reshape(-1, 1) for grid in np.meshgrid(LEVELS[:-1], [1, 2]))
+    low, high = np.full(level.shape, 0.01), np.full(level.shape, dim**0.5 + 16)
+    margins = np.full(level.shape, np.inf)
+    for _ in range(HALVINGS):
+        excess = np.sqrt(low * high)
+        holds = _log_failure(excess, level, sides, count, dim)[:, None] <= -log_inv_delta
+        low, high = np.where(holds, low, excess), np.where(holds, excess, high)
+        margins = np.where(holds, excess - special.ndtri(level), margins)
+    return np.pad(margins.reshape(2, -1), ((0, 0), (0, 1)), constant_values=np.inf)
+
+
+def _log_failure(excess: np.ndarray, level: np.ndarray, sides: np.ndarray, count: float, dim: int) -> np.ndarray:
+    """By Gordon's inequality a margin fails with probability at most exp(-c^2 / 2) E exp(c |g|) E exp(-c f), for any c.
 
     Here g is a Gaussian in `dim` dimensions, and f is how far `count` scalars must move for a share `level` to pass.
     """
-    # Chernoff's bound on f's lower tail. A scalar within `reach` of the margin saves on the move.
-    reach = excess * _REACHES
-    rate = _HEIGHTS / reach**2
-    width = jnp.sqrt(1 + 2 * rate)
-    limits = jnp.broadcast_arrays(width * reach - margin / width, -margin / width, reach - margin, -margin)
-    upper, lower, near, past = ndtr(jnp.stack(limits))
-    within = jnp.exp(-rate * (margin / width) ** 2) / width * (upper - lower)
-    saving = jnp.log1p(sides * (jnp.exp(_HEIGHTS) * (past + within) - near))
-    exponent = (count * (saving - _HEIGHTS * sides * level)).reshape(-1, 1)
-    step = (1.5 * dim**0.5 + 5) / _STRETCHES
-    ends = step * np.arange(1, _STRETCHES + 1, dtype=np.float32)[None]
-    below = jnp.minimum(jnp.min(exponent + rate.reshape(-1, 1) * ends**2, axis=0, keepdims=True), 0)
+    # Chernoff's bound: log P(f <= r) <= exponent + rate * r^2.
+    margin, width = excess - special.ndtri(level), excess * _WIDTHS
+    rate = _CAPS / width**2
+    scale = np.sqrt(1 + 2 * rate)
+    within = special.ndtr(scale * width - margin / scale) - special.ndtr(-margin / scale)
+    within *= np.exp(-rate * (margin / scale) ** 2) / scale
+    generating = 1 + sides * (np.exp(_CAPS) * (special.ndtr(-margin) + within) - special.ndtr(width - margin))
+    exponent = count * (np.log(generating) - _CAPS * sides * level)
 
-    stretches = below + (np.log(np.expm1(np.minimum(_TILTS * step, 50))) - np.minimum(_TILTS * step, 50))
-    of_f = jnp.logaddexp(jax.nn.logsumexp(stretches - _TILTS * (ends - step), axis=1), -_TILTS[:, 0] * ends.max())
+    # E exp(-c f) is the integral of c exp(-c r) P(f <= r). On each interval P is taken at the right end.
+    edges = np.linspace(0, 1.5 * dim**0.5 + 5, _INTERVALS + 1)
+    log_below = np.array(
+        [np.min(a[:, None] + b[:, None] * edges[1:] ** 2, axis=0) for a, b in zip(exponent, rate, strict=True)]
+    )
+    log_terms = np.minimum(log_below, 0)[:, None] - np.outer(_TILTS, edges[:-1])
+    log_sums = log_terms.max(2) + np.log(np.exp(log_terms - log_terms.max(2, keepdims=True)).sum(2))
+    of_f = np.logaddexp(log_sums + np.log(-np.expm1(-_TILTS * edges[1])), -_TILTS * edges[-1])
+
     # c |g| <= c^2 / 2b + b |g|^2 / 2, at the best b.
-    tilt = _TILTS[:, 0].astype(float)
-    b = 2 / (1 + np.sqrt(1 + 4 * dim / tilt**2))
-    return jnp.min(of_f + (tilt**2 * (1 / b - 1) / 2 - dim / 2 * np.log1p(-b)).astype(np.float32))
+    b = 2 / (1 + np.sqrt(1 + 4 * dim / _TILTS**2))
+    return np.min(of_f + _TILTS**2 * (1 / b - 1) / 2 - dim / 2 * np.log1p(-b), axis=1)
 
 
 def distance_margin(across: Array, along: Array) -> Array:
-    """For the lifted distance from any point, given a margin for the rows' own lengths and one for all directions."""
+    """For the ball filter's distance from any point, given a margin for the rows' lengths and one for all directions."""
     both = jnp.hypot(across, along)
     return jnp.where(along <= LIFT, jnp.hypot(both, LIFT - root(LIFT**2 - along**2)), both + along)
 
 
-def lipschitz_margin(level: ArrayLike, count: Array, surprise: Array) -> Array:
+def lipschitz_margin(level: ArrayLike, count: Array, log_inv_delta: Array) -> Array:
     """For one fixed 1-Lipschitz function, about its median."""
-    return -ndtri(rare_enough(level, count, surprise))
+    return -ndtri(rare_enough(level, count, log_inv_delta))
 
 
-def polynomial_margin(level: Float[Array, " levels"], count: Array, size: int, surprise: Array) -> Array:
-    """For all functions of variance 1 in a space of dimension `size`: Cantelli's bound, under a PAC-Bayes blur."""
-    sharpness = 2.0 ** np.arange(-3, 6, dtype=np.float32)[:, None]
-    chance = rare_enough(level[None] / 2, count, surprise + sharpness * (size / 2))
-    return jnp.sqrt((1 + 1 / sharpness) * (1 / chance - 1)).min(0)
+def polynomial_margin(level: Float[Array, " levels"], count: Array, size: ArrayLike, log_inv_delta: Array) -> Array:
+    """For all functions of variance 1 in a space of dimension `size`: Cantelli's bound, made uniform by PAC-Bayes."""
+    precision = 2.0 ** np.arange(-3, 6, dtype=np.float32)[:, None]  # of the prior on the coefficients, over `size`
+    chance = rare_enough(level[None] / 2, count, log_inv_delta + precision * (size / 2))
+    return jnp.sqrt((1 + 1 / precision) * (1 / chance - 1)).min(0)
 
 
-def rare_enough(level: ArrayLike, count: Array, surprise: Array) -> Array:
+def rare_enough(level: ArrayLike, count: Array, log_inv_delta: Array) -> Array:
     """An event of this probability takes no more than a share `level` of the rows (Okamoto)."""
-    return jnp.maximum(jnp.sqrt(level) - jnp.sqrt(surprise / (2 * count)), 0) ** 2
+    return jnp.maximum(jnp.sqrt(level) - jnp.sqrt(log_inv_delta / (2 * count)), 0) ** 2

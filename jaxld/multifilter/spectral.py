@@ -19,6 +19,7 @@ from jaxld.polynomials.evaluation import symmetric_harmonic
 
 MAX_TENSOR = 2**22  # entries
 MAX_DEPTH = 64  # spectral checks of one degree on a path down the tree
+MAX_GUESSES = 16  # of sigma, each with such a path and a Voronoi cell
 LEADING = 4
 SCOUTING = 12  # Lanczos steps for the top vector; the bounds hold for any, and one that stands out is found soon
 # At these sizes products are still cheap, and LAPACK would wake threads and leave them spinning on the cores.
@@ -114,8 +115,9 @@ def spectral_check(subset: Subset, degree: int, key: PRNGKeyArray) -> Spectrum:
     top = vectors[0, 0]
     # Lanczos falls short by a share `miss` with probability 1.648 sqrt(size) exp(-sqrt(miss) (2 steps - 1)) at most
     # (Kuczynski and Wozniakowski).
-    surprise = subset.tails.surprise + math.log(1.648 * size**0.5 * MAX_DEPTH * MAX_DEGREE)
-    miss = (surprise / (2 * LANCZOS_STEPS - 1)) ** 2
+    checks = MAX_GUESSES * (MAX_DEPTH * MAX_DEGREE + 1)
+    log_inv_delta = subset.tails.surprise + math.log(1.648 * size**0.5 * checks)
+    miss = (log_inv_delta / (2 * LANCZOS_STEPS - 1)) ** 2
     second = jnp.where(miss < 1, jnp.maximum(second, 0) / (1 - miss), jnp.inf)
     return _about(apply(top), second, jnp.concatenate([top[None], vectors[1, :-1]]), jnp.sqrt(squared_norm(mean)))
 

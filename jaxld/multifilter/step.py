@@ -68,14 +68,13 @@ class Leaf(eqx.Module):
     sigma: Float[Array, ""]
     mass: Float[Array, ""]
     variance: Float[Array, ""]  # per coordinate
-    bounds: Float[Array, "2"]  # the spectrum's, at degree 1
     member: UInt8[Array, " bytes"]  # the node's rows as packed bits
 
     @classmethod
     def blank(cls, x: Float[Array, "rows dim"]) -> "Leaf":
         """Zeros in the shapes of a leaf of `x`."""
         rows, dim = x.shape
-        shapes = dim, (), (2, dim), (2, 2), 2, (), (), (), 2
+        shapes = dim, (), (2, dim), (2, 2), 2, (), (), ()
         fields: list[Any] = [*(np.zeros(shape, x.dtype) for shape in shapes), np.zeros(-(-rows // 8), np.uint8)]
         return cls(*fields)
 
@@ -139,7 +138,6 @@ def main_subroutine(
         sigma=node.sigma,
         mass=subset.weight.sum(),
         variance=jnp.sum(subset.shares * squared_norm(subset.y)) * node.sigma**2 / dim,
-        bounds=spectrum.bounds,
         member=jnp.packbits(subset.weight > 0),
     )
 

@@ -50,7 +50,7 @@ def average(rows: Rows, frame: Frame, components: Components) -> Averages:
     sums = sum_rows(term, rows.weight, rows.x)
     (first, seen), second, mass = jnp.split(sums[:, :-2], 2, axis=1), sums[:, -2], sums[:, -1]
     move = divide(first, seen)
-    cells = jnp.sum(seen, axis=1, where=jnp.arange(frame.dim) < rows.dim)
+    cells = jnp.sum(seen, axis=1, where=jnp.arange(seen.shape[1]) < frame.dim)
     return Averages(centres + move, divide(jnp.maximum(second - jnp.sum(first * move, axis=1), 0), cells), mass)
 
 

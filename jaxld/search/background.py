@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax.scipy.special import gammaln
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxld._core.linalg import divide, dot, squared_norm
+from jaxld._core.linalg import dot, squared_norm
+from jaxld._core.stats import quantile
 from jaxld.search.table import RANK, Table
 
 KINDS = 2  # scattered, and uniform
@@ -43,11 +44,11 @@ class Background(NamedTuple):
 
 def scattered_scores(table: Table, dim: Array) -> Float[Array, " rows"]:
     """Log count times density of junk that is uniform in direction and in log distance, in `dim` dimensions."""
-    log_radius = jnp.log(squared_norm(table.y - table.median) + 1e-24) / 2
-    typical = divide(dot(table.evidence, log_radius), table.evidence.sum())  # within this the density is flat
+    squares = squared_norm(table.y - table.median) + 1e-24
+    core = quantile(squares, table.mass, jnp.minimum(1, table.mass.sum() / 2))  # within this the density is flat
     log_surface = math.log(2) + dim / 2 * math.log(math.pi) - gammaln(dim / 2)
     log_count = jnp.log(SCATTERED * table.evidence.sum())
-    scores = log_count - math.log(DECADES * math.log(10)) - log_surface - dim * jnp.maximum(log_radius, typical)
+    scores = log_count - math.log(DECADES * math.log(10)) - log_surface - dim / 2 * jnp.log(jnp.maximum(squares, core))
     return jnp.where(table.varies.any(), scores, -jnp.inf)  # equal rows are a group
 
 

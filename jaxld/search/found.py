@@ -1,12 +1,14 @@
 """What the search found, and how it sees other rows."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxld._core.blocks import map_rows
+from jaxld._core.blocks import map_rows, sum_by_label
+from jaxld._core.linalg import dot, squared_norm
 from jaxld._core.sample import Sample
 from jaxld.search.averages import Averages, likeliest
 from jaxld.search.components import Components
@@ -27,14 +29,25 @@ class Found(NamedTuple):
         scores, labels = map_rows(lambda x: likeliest(self.components, x, gaps=False), x)
         return jnp.where(scores[0] > -jnp.inf, labels[0], len(self.components.mass))
 
-    def log_densities(self) -> Float[Array, " batch"]:
-        """The batch's under the mixture. Infinite for junk, which nothing else is then to claim."""
-        mass, x = jax.lax.stop_gradient(self.averages.mass), self.batch.frame.lift(self.batch.x)
-        shapes, unbounded = self.components.shapes.as_densities(), jnp.full_like(mass, jnp.inf)
-        scores = likeliest(
-            self.components._replace(mass=mass, shapes=shapes, thresholds=unbounded), x, gaps=False
-        ).scores
-        return jnp.where(self.label < len(mass), jax.nn.logsumexp(scores, axis=0), jnp.inf)
+    def batch_masses(self) -> Float[Array, " k"]:
+        return sum_by_label(self.batch.weight, self.label, len(self.components.mass))
+
+    def log_densities(self) -> tuple[Float[Array, " batch"], Float[Array, ""]]:
+        """The mixture's in the columns that vary, and how many do. Infinite for junk, whose density is not known."""
+        mass, x = self.batch_masses(), self.batch.frame.lift(self.batch.x)
+        varies = jnp.any((x != x[jnp.argmax(self.batch.weight)]) & (self.batch.weight[:, None] > 0), axis=0)
+        shapes, sigmas = self.components.shapes, self.components.sigmas
+        shapes = dataclasses.replace(shapes, residual_dim=x.shape[1] - shapes.rank, residual_weight=jnp.ones(()))
+        model = self.components._replace(mass=mass, shapes=shapes, thresholds=jnp.full_like(mass, jnp.inf))
+        scores, labels = likeliest(model, x, gaps=False)
+
+        # A constant column is independent of the others, so its own density can be divided out.
+        along = squared_norm(dot(shapes.axes, shapes.basis).mT)
+        variances = along + shapes.residuals[:, None] * jnp.maximum(1 - squared_norm(shapes.basis.T), 0)
+        log_widths = jnp.log(2 * jnp.pi * variances) / 2 + jnp.log(sigmas[:, None] * shapes.units)
+        scores += jnp.sum(log_widths, axis=1, where=~varies)[labels]
+        log_densities = jnp.where(self.label < len(mass), jax.nn.logsumexp(scores, axis=0), jnp.inf)
+        return log_densities, jnp.maximum(varies.sum(dtype=float), 1)
 
     def euclidean_thresholds(self, dim: ArrayLike) -> Float[Array, " k"]:
         """For spheres about the components' centres. Each still holds all of its rows."""
