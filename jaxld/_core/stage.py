@@ -6,6 +6,8 @@ from typing import Any, TypeVar, cast
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
+from jaxtyping import ArrayLike
 
 # On a CPU a large stage's program holds about a thousand memory maps, and Linux ends a process at 65,530 of them.
 # JAX's own cache never lets go, so a service would crash after a few dozen differently shaped tables.
@@ -15,6 +17,7 @@ MANY_PROGRAMS = 64  # for a stage whose programs are small
 COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 if jax.__version_info__ < (0, 11):  # this version's older CPU code generator compiles in two thirds of the time
     COMPILER_OPTIONS["xla_cpu_use_fusion_emitters"] = False
+State = TypeVar("State")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -62,6 +65,23 @@ def stage(*static: str, keep: int = PROGRAMS) -> Callable[[Function], Function]:
         return cast(Function, with_standard_promotion(call))
 
     return decorate
+
+
+def where_needed(condition: ArrayLike, compute: Callable[[], State], otherwise: State) -> State:
+    """`compute()` if `condition`, else `otherwise`. Under vmap `lax.cond` always computes; this does if any lane asks."""
+
+    def selected() -> State:
+        return jax.tree.map(lambda new, old: jnp.where(condition, new, old), compute(), otherwise)
+
+    return jax.lax.cond(_in_any_lane(condition), selected, lambda: otherwise)
+
+
+@jax.custom_batching.custom_vmap
+def _in_any_lane(condition: Any) -> Any:
+    return condition
+
+
+_in_any_lane.def_vmap(lambda _size, _batched, conditions: (_in_any_lane(conditions.any()), False))
 
 
 def bucket(size: float, steps: int = 1) -> int:

@@ -38,15 +38,16 @@ def with_trusted_group(
     nearest = _nearest_rows(sample, frame.project(centre), alpha)
     means, spreads, support = sample.averages(rows, nearest[None].astype(float))
     mean, spread = jax.lax.stop_gradient((means[0], spreads[0]))
-    variance = (scatter + frame.dim * spread**2) / count  # of a row, in all columns; the nearest rows count as one
 
-    # A class agrees if it has most of the nearest rows, and is about as near as they are to the trusted rows' mean.
+    # A class agrees if it has most of the nearest rows, and is as near as they are to the trusted rows' mean, but for
+    # that mean's own standard error.
     slots = len(found.components.mass)
     held = sum_by_label(jnp.where(nearest[found.places], found.batch.weight, 0), found.label, slots + 1)
     best = jnp.argmax(held[:slots])
-    as_near = squared_norm(centre - entries.means[best]) <= squared_norm(centre - mean) + variance / count
+    as_near = squared_norm(centre - entries.means[best]) <= squared_norm(centre - mean) + frame.dim * spread**2 / count
+    # The trusted rows fit no group if they are beyond the reach of the nearest rows, and those are beyond theirs.
     spread = jnp.maximum(spread, 1e-6 * jnp.abs(centre).max())
-    unmatched = squared_norm(centre - mean) > gate(frame.dim) * jnp.maximum(variance / frame.dim, spread**2)
+    unmatched = squared_norm(centre - mean) > gate(frame.dim) * jnp.maximum(scatter / (count * frame.dim), spread**2)
     agrees = entries.valid[best] & (held[best] > held.sum() / 2) & as_near & ~unmatched
 
     entries = dataclasses.replace(entries, trusted=agrees & (jnp.arange(len(entries.valid)) == best))

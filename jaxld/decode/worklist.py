@@ -20,10 +20,12 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxld._core.stage import stage
 from jaxld.decode.tree import Record
-from jaxld.multifilter import Leaf, Node, Tails, Verdict, main_subroutine
+from jaxld.multifilter import Leaf, Node, Outcome, Tails, Verdict, main_subroutine
 from jaxld.multifilter.spectral import MAX_DEPTH
 
 STEPS_PER_LEAF = 4
+STEPS_BEFORE_COPIES = 16  # each size of copy is a program of its own to compile
+SMALLEST_COPY = 4096  # rows; a step on fewer is hardly quicker
 
 
 class Problem(NamedTuple):
@@ -75,7 +77,8 @@ def run_in_python(
     while open_nodes:
         may_cut = limits.allow_cuts(len(leaves) + len(open_nodes), len(records))
         parents, nodes = zip(*(open_nodes.popleft() for _ in range(min(limits.batch, len(open_nodes)))), strict=True)
-        steps = step_batch(problem, _stack(nodes, limits.batch), may_cut, limits.degree)
+        size = _copy_size(nodes, len(problem.x), len(records))
+        steps = step_batch(problem, _stack(nodes, limits.batch), may_cut, limits.degree, size)
         for parent, node, step in zip(parents, nodes, _unstack(steps, len(nodes)), strict=True):
             if step.verdict == Verdict.YES:
                 leaves.append(step.leaf)
@@ -87,13 +90,13 @@ def run_in_python(
     return jax.device_put(Forest(stacked, np.int32(len(leaves)), np.bool_(complete))), records  # pyright: ignore
 
 
-@stage("degree")
-def step_batch(problem: Problem, nodes: Node, may_cut: ArrayLike, degree: int) -> Step:
+@stage("degree", "size")
+def step_batch(problem: Problem, nodes: Node, may_cut: ArrayLike, degree: int, size: int) -> Step:
     """MainSubroutine on each of the stacked `nodes`. One that may not be cut becomes a leaf, with a wider radius."""
 
     def step(packed: Node) -> Step:
         node = dataclasses.replace(packed, keep=jnp.unpackbits(packed.keep, count=len(problem.x)) > 0)
-        outcome = main_subroutine(problem.x, problem.weight, node, problem.tails, problem.key, degree)
+        outcome = _main_subroutine_on_copy(problem, node, degree, size)
         stopped = (outcome.verdict >= Verdict.FILTER) & ~(may_cut & (node.depth < MAX_DEPTH - 1))
         verdict = jnp.where(stopped, int(Verdict.YES), outcome.verdict)
         children = jax.tree.map(lambda *both: jnp.stack(both), *map(pack, outcome.children))
@@ -101,6 +104,30 @@ def step_batch(problem: Problem, nodes: Node, may_cut: ArrayLike, degree: int) -
         return Step(verdict, outcome.stage, stopped, outcome.leaf, children, child_count)
 
     return jax.vmap(step)(nodes)
+
+
+def _copy_size(nodes: Sequence[Node], rows: int, steps: int) -> int:
+    """All the rows; or a power of four fewer, if those hold each of the `nodes` and the tree is worth compiling for."""
+    largest = max(np.bitwise_count(node.keep).sum() for node in nodes)
+    while steps >= STEPS_BEFORE_COPIES and rows // 4 >= max(largest, SMALLEST_COPY):
+        rows //= 4
+    return rows
+
+
+def _main_subroutine_on_copy(problem: Problem, node: Node, degree: int, size: int) -> Outcome:
+    """With the node's rows gathered into `size` places. On sixteen groups of 4,000 rows this halves the whole call."""
+    x, weight, tails, key = problem
+    if size == len(x):
+        return main_subroutine(x, weight, node, tails, key, degree)
+    index = jnp.nonzero(node.keep, size=size, fill_value=len(x))[0]
+    copied = dataclasses.replace(node, keep=index < len(x))
+    outcome = main_subroutine(x[index], weight[index], copied, tails, key, degree)
+
+    def among_all_rows(child: Node) -> Node:
+        return dataclasses.replace(child, keep=node.keep.at[index].set(child.keep, mode="drop"))
+
+    leaf = dataclasses.replace(outcome.leaf, member=jnp.packbits(node.keep))
+    return dataclasses.replace(outcome, children=tuple(map(among_all_rows, outcome.children)), leaf=leaf)
 
 
 def pack(node: Node) -> Node:
@@ -136,7 +163,8 @@ def run_in_jax(problem: Problem, roots: Node, root_count: Int[Array, ""], limits
         numbers = head + jnp.arange(limits.batch)
         is_open, slots = numbers < tail, jnp.minimum(numbers, tail - 1) % limits.capacity
         may_cut = limits.allow_cuts(forest.count + tail - head, head)
-        steps = step_batch(problem, jax.tree.map(lambda field: field[slots], nodes), may_cut, limits.degree)
+        batch = jax.tree.map(lambda field: field[slots], nodes)
+        steps = step_batch(problem, batch, may_cut, limits.degree, len(problem.x))
 
         leaves, count = _append(forest.leaves, forest.count, steps.leaf, is_open & (steps.verdict == Verdict.YES))
         children = jax.tree.map(lambda field: field.reshape(-1, *field.shape[2:]), steps.children)

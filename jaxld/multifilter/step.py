@@ -1,5 +1,6 @@
 """MainSubroutine (Proposition 3.6): one pure, fixed-shape step down the tree of subsets."""
 
+import functools
 from typing import Any
 
 import equinox as eqx
@@ -10,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt8
 
 from jaxld._core.keys import Draw
 from jaxld._core.linalg import dot, normalise, root, rounding, squared_norm
-from jaxld._core.stage import stage
+from jaxld._core.stage import stage, where_needed
 from jaxld.multifilter.basic import ball_multifilter, ball_or_linear
 from jaxld.multifilter.certificate import certificate
 from jaxld.multifilter.harmonic import harmonic_multifilter
@@ -20,7 +21,7 @@ from jaxld.multifilter.subset import Cut, Stage, Subset, Verdict
 from jaxld.multifilter.tails import Tails
 from jaxld.polynomials import to_tensor
 
-MAX_TRIMS = 6
+MAX_TRIMS = 6  # filters above degree 1 on a path
 
 
 class Node(eqx.Module):
@@ -93,37 +94,21 @@ def main_subroutine(
     x: Float[Array, "rows dim"], weight: Float[Array, " rows"], node: Node, tails: Tails, key: PRNGKeyArray, degree: int
 ) -> Outcome:
     """Try the multifilters from the cheapest up to `degree`, and certify the node as far as they looked."""
-    dim, spectra = x.shape[1], jax.random.fold_in(key, Draw.SPECTRA)
-    keys = list(jax.random.split(jax.random.fold_in(spectra, node.depth), degree))
+    keys = jax.random.split(jax.random.fold_in(jax.random.fold_in(key, Draw.SPECTRA), node.depth), degree)
     subset = Subset.of(x, jnp.where(node.keep, weight, 0), node.sigma, node.kept, tails)
     spectrum = spectral_check(subset, 1, keys[0])
     inherited = (node.radius + root(squared_norm(subset.mean - node.centre)) + rounding(node.centre)) / node.sigma
     radius = jnp.minimum(certificate(subset, spectrum, 1), inherited)
-    directions = jnp.concatenate([spectrum.vectors, _towards_outskirts(subset, spectrum.vectors, key), node.axis[None]])
+    directions = jnp.concatenate([spectrum.vectors, _towards_outliers(subset, spectrum.vectors, key), node.axis[None]])
     cut, ranges = ball_or_linear(subset, radius, directions, jnp.maximum(spectrum.bounds[1], 1))
-    if degree > 1:  # the higher moments need more of the outskirts cleared
+    if degree > 1:  # higher moments are more sensitive to far rows, so the ball filter drops more for them
         cut = ball_multifilter(subset, radius, degree).otherwise(cut)
-
-    for d in range(2, degree + 1):
-
-        def look_closer(cut: Cut, radius: Array, d: int = d) -> tuple[Cut, Array]:
-            spectrum = spectral_check(subset, d, keys[d - 1])
-            radius = jnp.minimum(radius, certificate(subset, spectrum, d))
-
-            def try_polynomial(cut: Cut, vector: Array) -> tuple[Cut, None]:
-                def closer() -> Cut:
-                    return harmonic_multifilter(subset, to_tensor(vector, dim, d), radius, key)
-
-                usable = (cut.verdict == Verdict.YES) & vector.any()
-                return jax.lax.cond(usable, closer, lambda: cut), None
-
-            # The top polynomial is often just the squared norm, and hides the one that points somewhere.
-            return jax.lax.scan(try_polynomial, cut, spectrum.vectors[:2])[0], radius
-
+    for higher in range(2, degree + 1):
         undecided = (cut.verdict == Verdict.YES) & (subset.odds > LOW_ODDS)
-        cut, radius = jax.lax.cond(undecided, look_closer, lambda *unchanged: unchanged, cut, radius)
+        attempt = functools.partial(_at_degree, higher, subset, cut, radius, keys[higher - 1], key)
+        cut, radius = where_needed(undecided, attempt, (cut, radius))
 
-    # Where stray rows lie in every direction, each filter takes a few and the next is as large. Stop in good time.
+    # Where far rows lie in every direction, each filter above degree 1 drops only a few. So their number is limited.
     trimmed = (cut.verdict == Verdict.FILTER) & (cut.stage > Stage.BASIC)
     verdict = jnp.where(trimmed & (node.trims >= MAX_TRIMS), int(Verdict.YES), cut.verdict)
 
@@ -137,7 +122,7 @@ def main_subroutine(
         widths=jnp.stack([across, radius]) * node.sigma,
         sigma=node.sigma,
         mass=subset.weight.sum(),
-        variance=jnp.sum(subset.shares * squared_norm(subset.y)) * node.sigma**2 / dim,
+        variance=jnp.sum(subset.shares * squared_norm(subset.y)) * node.sigma**2 / x.shape[1],
         member=jnp.packbits(subset.weight > 0),
     )
 
@@ -152,7 +137,23 @@ def main_subroutine(
     return Outcome(verdict, cut.stage, (child(0), child(1)), leaf)
 
 
-def _towards_outskirts(subset: Subset, axes: Float[Array, "k dim"], key: PRNGKeyArray) -> Float[Array, "2k dim"]:
+def _at_degree(
+    degree: int, subset: Subset, cut: Cut, radius: Array, spectral_key: PRNGKeyArray, key: PRNGKeyArray
+) -> tuple[Cut, Array]:
+    """HarmonicMultifilter's cut, where `cut` said YES; and `radius`, or this degree's certificate if that is less."""
+    spectrum = spectral_check(subset, degree, spectral_key)
+    radius = jnp.minimum(radius, certificate(subset, spectrum, degree))
+
+    def try_polynomial(cut: Cut, coefficients: Array) -> tuple[Cut, None]:
+        tensor = to_tensor(coefficients, subset.y.shape[1], degree)
+        usable = (cut.verdict == Verdict.YES) & coefficients.any()
+        return where_needed(usable, lambda: harmonic_multifilter(subset, tensor, radius, key), cut), None
+
+    # The top polynomial is often just the squared norm, so the second is tried too.
+    return jax.lax.scan(try_polynomial, cut, spectrum.vectors[:2])[0], radius
+
+
+def _towards_outliers(subset: Subset, axes: Float[Array, "k dim"], key: PRNGKeyArray) -> Float[Array, "2k dim"]:
     """Tensor power steps turn each axis, both ways, towards a single outlying group; the last one uses all the rows.
 
     Where several groups are equally far, the eigenvectors are arbitrary blends and separate none of them.

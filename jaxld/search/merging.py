@@ -21,6 +21,7 @@ HEAVY = 0.7  # a group is reported from here, to allow for sampling
 TESTED = 0.95  # a lighter piece is taken for a part of any class that it touches
 
 Z_SCORE = 2.3  # from which a union is two classes
+REFUSALS = 3  # a group that so many nearer ones have refused is tested no further, unless the other asks for it
 BINS_BETWEEN = 20  # of the histogram, between the two pieces' centres
 SLACK = 1.25  # times a given sigma: a measured class spreads a little more than its nominal bound
 
@@ -46,7 +47,8 @@ def merge(
 
     def consider_best_pair(state: _Linkage) -> _Linkage:
         groups, heavy = state.groups, state.groups.mass >= HEAVY
-        barred = state.refused | (heavy[:, None] & heavy & (heavy.sum() <= limits.fewest))
+        settled = state.refused.sum(1) > REFUSALS  # the diagonal counts one
+        barred = state.refused | (settled[:, None] & settled) | (heavy[:, None] & heavy & (heavy.sum() <= limits.fewest))
         best, partner = peak(jnp.where(barred, 0, groups.affinity(table.least_rows)))
         first = jnp.argmax(best)
         pair = jnp.stack([first, partner[first]])

@@ -62,7 +62,7 @@ def search(
     size = batch_size(len(rows.x), share, count)
     whole = size == len(rows.x) or len(sample.x) <= 1.5 * size
     batch, index = (sample, jnp.arange(len(sample.x))) if whole else _subsample(sample, size, key)
-    room = min(MOST_SCORES // len(batch.x), MOST_COMPONENTS)
+    room = min(MOST_SCORES // len(batch.x), MOST_COMPONENTS, len(batch.x) // 2)
     pieces = max(min(bucket(1 / (PIECE * share), 2), room // 2), FEWEST_SLOTS[1], count or 0)
     spheres = max(min((1 + clumpy) * bucket(max(SPHERES_PER_COMPONENT / share, FEWEST_SLOTS[0]), 2), room), pieces)
 
@@ -139,7 +139,8 @@ def _label_pieces(
     label = jnp.where(sphere >= KINDS, sphere, spheres)
     evidence = table.evidence * (sphere >= KINDS)
     along = Anchored.at(dot(projection.basis, table.median), projection.along)
-    scores = fit_spheres(along, evidence, sphere, spheres, projection.rank, jnp.inf)[1]
+    fitted = fit_spheres(along, evidence, sphere, spheres, projection.rank, jnp.inf)
+    scores = fitted.scores(along, jnp.arange(spheres), projection.rank)
     groups = join_into_pieces(Groups.of(scores, label, table, projection.rank), table.least_rows)
     return groups.renumbered(label, pieces)
 

@@ -25,13 +25,27 @@ STEPS, LAST_STEPS = 4, 10  # of EM after each round, and after the last
 FEWEST_ROWS = 3  # in a sphere: with one left out, the others must still show a spread
 SEED_ROWS = 4, 48  # few rows find a clump of junk, and many see through the noise of many columns
 WIDENING = 2  # a new sphere may be about so many times as wide as one that it takes rows from
+FINEST = 64  # a large class is covered by spheres of at least one part in so many of the rows
+BLOCK = 64  # spheres that are scored together
 UNIFORM_HEAD_START = 0.3  # of the most that uniform junk can be; from nothing, hard EM would never let it grow
 
 
 class Spheres(NamedTuple):
+    """A row at squared distance s from a sphere's centre has the log prior times density `height - slope * s`."""
+
     counts: Float[Array, " slots"]
     centres: Float[Array, "slots dim"]
-    scatter: Float[Array, " slots"]  # the sum of squared distances from the centre
+    heights: Float[Array, " slots"]  # minus infinity for a slot with too few rows
+    slopes: Float[Array, " slots"]
+    label: Int[Array, " rows"]
+    own_scores: Float[Array, " rows"]  # each row's under its own sphere, with itself left out
+
+    def scores(self, rows: Anchored, slots: Int[Array, " some"], dim: Array) -> Float[Array, "some rows"]:
+        """Every row's, under the spheres in these `slots`. This costs what a step of k-means does."""
+        heights, slopes = self.heights[slots, None], self.slopes[slots, None]
+        smallest = jnp.where(heights > -jnp.inf, 32 * dim / slopes, jnp.inf)[:, 0]  # for errors of a few percent
+        scores = heights - slopes * squared_distances(self.centres[slots], rows, smallest)
+        return jnp.where(self.label == slots[:, None], self.own_scores, scores)
 
 
 class Cover(NamedTuple):
@@ -71,7 +85,8 @@ def _cover(table: Table, background: Background, learns_units: Array, slots: int
         rows = Anchored.at(table.median, table.y)
         steps = jnp.where(turn == 0, 1, jnp.where(last, LAST_STEPS, STEPS))
         found = _hard_em(table, background, rows, cover.label, slots, steps)
-        label = jnp.where(last, found.label, _seed(table, rows, found, slots, noise(key, table.mass.shape, 3 + turn)))
+        uniform = noise(key, table.mass.shape, 3 + turn)
+        label = jax.lax.cond(last, lambda: found.label, lambda: _seed(table, rows, found, slots, uniform))
         filled = jnp.where(table.missing, table.y - found.offsets, table.y)  # with the sphere's centre
         scales = scales_within(found.offsets, table.evidence * (found.label >= KINDS), table.varies)
         table = table._replace(y=filled).rescaled(jnp.where(learns_units & (turn > 0) & ~last, scales, 1))
@@ -87,11 +102,8 @@ def fit_spheres(
     slots: int,
     dim: Array,
     most_prior: ArrayLike,
-) -> tuple[Spheres, Float[Array, "slots rows"]]:
-    """The spheres of these labels, and every row's log prior times density under each. This costs a step of k-means.
-
-    A sphere's prior stops growing at `most_prior` rows, or one sphere would swallow classes that overlap.
-    """
+) -> Spheres:
+    """A sphere's prior stops growing at `most_prior` rows, or one sphere would swallow classes that overlap."""
     sums = sum_by_label(evidence[:, None] * jnp.c_[rows.points, jnp.ones_like(evidence)], label, slots)
     centres = sums[:, :-1] / (sums[:, -1:] + 1e-9)
     own_squares = squared_norm(rows.points - centres[label])
@@ -99,36 +111,46 @@ def fit_spheres(
     alive, counts, blur = sums[:, -1] >= FEWEST_ROWS, jnp.maximum(sums[:, -1], FEWEST_ROWS), rounding(centres)
 
     def predictive(count: Array, scatter: Array, blur: Array) -> tuple[Array, Array]:
-        """A new row at squared distance s scores `height - slope * s`."""
+        """The height and slope for a new row."""
         variance = (scatter / (count - 1) + blur**2 + 1e-24) / dim
         variance *= (1 + 1 / count) * (1 + 2 / (dim * (count - 1)))  # for the errors of the mean and of itself
         log_prior = jnp.log(jnp.minimum(count, most_prior)) - 4 / count  # a handful of rows can be close by chance
         return log_prior - dim / 2 * jnp.log(2 * jnp.pi * variance), 0.5 / variance
 
-    height, slope = predictive(counts, scatter, blur)
-    squares = squared_distances(centres, rows, jnp.where(alive, 64 * scatter / counts, jnp.inf))  # to a few percent
-    scores = height[:, None] - slope[:, None] * squares
+    heights, slopes = predictive(counts, scatter, blur)
 
     # Without the row, its sphere's centre is farther from it by the factor `growth`.
     growth = counts[label] / (counts[label] - evidence)
     others_scatter = jnp.maximum(scatter[label] - evidence * growth * own_squares, 1e-3 * scatter[label])
     height, slope = predictive(counts[label] - evidence, others_scatter, blur[label])
-    scores = jnp.where(label == jnp.arange(slots)[:, None], height - slope * own_squares * growth**2, scores)
-    return Spheres(sums[:, -1], centres, scatter), jnp.where(alive[:, None], scores, -jnp.inf)
+    own_scores = jnp.where(alive[label], height - slope * own_squares * growth**2, -jnp.inf)
+    return Spheres(sums[:, -1], centres, jnp.where(alive, heights, -jnp.inf), slopes, label, own_scores)
 
 
 def _hard_em(
     table: Table, background: Background, rows: Anchored, label: Int[Array, " rows"], slots: int, steps: Array
 ) -> _Assignment:
-    scattered, slot = scattered_scores(table, table.dim), jnp.arange(slots)[:, None]
+    scattered = scattered_scores(table, table.dim)
     head_start = UNIFORM_HEAD_START * background.most_uniform
     surely_room = background.most_uniform - SLABS  # any rows at all put one in each end slab
+    most_prior = jnp.maximum(table.least_rows, table.evidence.sum() / FINEST)
 
     def step(_: Array, last: _Assignment) -> _Assignment:
-        spheres, scores = fit_spheres(rows, table.evidence, last.label, slots, table.dim, table.least_rows)
+        spheres = fit_spheres(rows, table.evidence, last.label, slots, table.dim, most_prior)
+        live = (spheres.heights > -jnp.inf) & (jnp.arange(slots) >= KINDS)
+        order = jax.lax.top_k(live.astype(float), slots)[1]
+
+        def try_block(number: Array, best: _Assignment) -> _Assignment:
+            """Most slots are empty, so the live ones are scored a block at a time."""
+            block = order[jnp.minimum(number * BLOCK + jnp.arange(BLOCK), live.sum() - 1)]
+            score, place = peak(spheres.scores(rows, block, table.dim))
+            label = jnp.where(score > best.score, block[place], best.label)
+            return best._replace(label=label, score=jnp.maximum(score, best.score))
+
         uniform = background.uniform_score(jnp.minimum(spheres.counts[1] + head_start, surely_room))
-        score, label = peak(jnp.where(slot == 0, scattered, jnp.where(slot == 1, uniform, scores)))
-        return _Assignment(label, score, table.y - spheres.centres[last.label])
+        offsets = table.y - spheres.centres[last.label]
+        as_junk = _Assignment((uniform > scattered).astype(int), jnp.maximum(scattered, uniform), offsets)
+        return jax.lax.fori_loop(0, -(-live.sum() // BLOCK), try_block, as_junk)
 
     return jax.lax.fori_loop(0, steps, step, _Assignment(label, table.mass, table.y))
 
