@@ -12,7 +12,6 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxld import learn_mixture, list_decode, robust_mean
 from jaxld._core.new_rows import in_order
-from jaxld._core.stage import bucket
 
 
 class _Estimator(BaseEstimator):
@@ -46,9 +45,6 @@ class _Estimator(BaseEstimator):
         if weight.shape != (len(x),):
             raise ValueError(f"sample_weight needs one entry for each row, shape ({len(x)},), not {weight.shape}.")
         key = jax.random.key(check_random_state(self.random_state).randint(2**31))
-        # Absent rows round the length up, so that the folds of a cross-validation share one compilation.
-        extra = max(bucket(len(x), 4), 256) - len(x)
-        x, weight = np.pad(x, ((0, extra), (0, 0)), mode="wrap"), np.pad(weight, (0, extra))
         return estimator(x, share, key=key, sigma=self.sigma, sample_weight=weight, **more)
 
 
@@ -164,7 +160,7 @@ class RobustLocation(OneToOneFeatureMixin, TransformerMixin, _Estimator):
         x = self._read(X, reset=True)
         result = self.result_ = self._run(robust_mean, x, self.eps, sample_weight)
         self.location_, self.sigma_, self.radius_ = np.asarray(result.mean), float(result.sigma), float(result.radius)
-        self.support_, self.status_ = np.asarray(result.row_weights)[: len(x)] > 0, result.status
+        self.support_, self.status_ = np.asarray(result.row_weights) > 0, result.status
         return self
 
     @property

@@ -42,8 +42,10 @@ def gaps(targets, result):
 
 
 def radius_holds(mean, result):
+    """Whether each mean is within the radius of its nearest candidate. An infinite one denies that, and so fails."""
     distances = gaps(mean, result)
-    return np.all(distances.min(1) <= np.asarray(result.radii)[distances.argmin(1)])
+    radii = np.asarray(result.radii)[distances.argmin(1)]
+    return np.all((distances.min(1) <= radii) & np.isfinite(radii))
 
 
 def start_python(code, *arguments, **environment):

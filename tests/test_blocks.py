@@ -6,9 +6,9 @@ import pytest
 from common import KEY
 from scipy.stats import kstest
 
-from jaxld._core.blocks import compact, map_rows, running_sum, sum_by_label, sum_rows
-from jaxld._core.linalg import Anchored, by_squaring, lanczos, squared_distances
-from jaxld._core.noise import choose, noise
+from jaxld._core.blocks import map_rows, sum_by_label, sum_rows
+from jaxld._core.linalg import Anchored, lanczos, squared_distances
+from jaxld._core.noise import choose_rows, hashed_uniform
 from jaxld._core.stage import stage
 from jaxld._core.stats import covariance
 
@@ -42,7 +42,10 @@ def test_distances_within_tight_groups_far_from_the_pivot(told):
     np.testing.assert_allclose(found, ((x[::50, None].astype(float) - x) ** 2).sum(-1), rtol=1e-3, atol=1e-2)
 
 
-def test_sums_over_more_rows_than_float32_can_count():
+@pytest.mark.parametrize("accelerator", [False, True])
+def test_sums_over_more_rows_than_float32_can_count(accelerator, request):
+    if accelerator:
+        request.getfixturevalue("as_on_an_accelerator")
     rows = 2**25
 
     @jax.jit
@@ -69,42 +72,6 @@ def test_sums_by_label_on_either_path(accelerator, rows, request):
     np.testing.assert_allclose(stage()(lambda a, b: sum_by_label(a, b, 5))(terms, label), expected, rtol=1e-5)
 
 
-@pytest.mark.parametrize("count", [5, 129, 20_001])
-def test_running_sums_and_the_places_of_a_mask(count):
-    terms = np.random.default_rng(0).random((2, count), np.float32)
-    np.testing.assert_allclose(stage()(running_sum)(terms), terms.cumsum(1, dtype=float), rtol=2e-6)
-    for size in (2, count):
-        places = np.flatnonzero(mask := terms[0] < 0.7)[:size]
-        index, rank = stage("size")(compact)(mask, size)
-        np.testing.assert_array_equal(index, np.pad(places, (0, size - len(places))))
-        np.testing.assert_array_equal(np.flatnonzero(np.asarray(rank) < size), places)
-        np.testing.assert_array_equal(rank[places], np.arange(len(places)))
-
-
-SPECTRA = {
-    "equal": np.ones(40),
-    "crowded": np.linspace(1, 0.99, 40),
-    "falling": 0.5 ** np.arange(40),
-    "huge": 1e30 * 0.9 ** np.arange(40),
-    "tiny": 1e-20 * 0.9 ** np.arange(40),
-    "rank one": np.eye(40)[0],
-    "zero": np.zeros(40),
-}
-
-
-@pytest.mark.parametrize("name", SPECTRA)
-def test_squaring_bounds_a_covariance_across_each_vector_in_turn(name):
-    axes, top = np.linalg.qr(np.random.default_rng(0).standard_normal((40, 40)))[0], SPECTRA[name][0]
-    left = np.float32(axes * SPECTRA[name] @ axes.T)
-    values, vectors = map(np.float64, stage("count")(by_squaring)(left, 3))
-    np.testing.assert_allclose(values, SPECTRA[name][:3], rtol=0.004, atol=1e-6 * top + 1e-30)
-    np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), 1, atol=1e-5)
-    for value, vector in zip(values, vectors, strict=True):
-        assert np.linalg.eigvalsh(np.float64(left))[-1] <= value + 1e-5 * top
-        across = np.eye(40) - np.outer(vector, vector)
-        left = across @ left @ across
-
-
 @pytest.mark.parametrize("scale", [1e-25, 1e25])
 def test_lanczos_finds_the_top_eigenvalue_where_squares_leave_float32s_range(scale):
     diagonal = np.float32(scale * np.linspace(0.1, 1, 20))
@@ -113,7 +80,7 @@ def test_lanczos_finds_the_top_eigenvalue_where_squares_leave_float32s_range(sca
 
 
 def test_noise_is_uniform_and_unrelated_between_places_streams_and_keys():
-    draw = stage()(lambda key, stream: noise(key, (5000, 2), stream))
+    draw = stage()(lambda key, stream: hashed_uniform(key, (5000, 2), stream))
     columns = np.hstack([draw(key, stream) for key in (KEY, jax.random.key(1)) for stream in (0, 1)])
     assert kstest(columns.ravel(), "uniform").pvalue > 0.01
     assert np.abs(np.corrcoef(columns.T) - np.eye(8)).max() < 0.05
@@ -121,5 +88,5 @@ def test_noise_is_uniform_and_unrelated_between_places_streams_and_keys():
 
 def test_rows_are_chosen_in_proportion_to_weight():
     weight = np.float32([0, 1, 0, 3, 6, 0])
-    counts = np.bincount(stage()(lambda weight: choose(weight, 10_000, KEY))(weight), minlength=6)
+    counts = np.bincount(stage()(lambda weight: choose_rows(weight, 10_000, KEY))(weight), minlength=6)
     np.testing.assert_allclose(counts, 1000 * weight, rtol=0.1)

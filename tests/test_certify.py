@@ -27,11 +27,34 @@ def test_a_slice_of_the_attack(name):
     assert 0.02 < np.nanmax(ratios) <= 1
 
 
-def test_the_recount_brings_a_clean_groups_radius_near_its_sampling_error():
+def test_the_voronoi_certificate_brings_a_clean_groups_radius_near_its_sampling_error():
     x, centres = ten_groups(16)
     result = jaxld.list_decode(x, ALPHA, sigma=1.0, key=KEY)
     leaves = result.tree.radius[result.tree.verdict == 0]
     assert np.all(gaps(centres, result).min(0) <= result.radii) and result.radii.max() < 0.9 < leaves.max()
+
+
+@pytest.mark.parametrize("fog", [None, 30], ids=["clean", "in junk"])
+def test_groups_too_close_for_the_tree_get_small_radii(fog):
+    rng, means = np.random.default_rng(0), 10 / 2**0.5 * np.eye(64)[:20]
+    x = np.repeat(means, 1000, 0) + rng.standard_normal((20_000, 64))
+    junk, weight = (fog or 0) * rng.standard_normal((4000, 64)), np.r_[np.ones(20_000), np.full(4000, bool(fog))]
+    centres = own_means(x, np.arange(20_000) // 1000)
+    radii = jaxld.certify(
+        np.r_[x, junk], centres, 1000 / weight.sum(), sigma=1, degree=1, sample_weight=weight, key=KEY
+    ).radii
+    assert np.all(np.linalg.norm(centres - means, axis=1) <= radii) and radii.max() < 2
+
+
+@pytest.mark.parametrize("sigma", [1.0, 0.5])
+def test_a_gaussian_that_straddles_many_cells_is_not_ruled_out(sigma):
+    """Junk fills each cell, and the real rows lie at the corner where all the cells meet."""
+    rng, centres = np.random.default_rng(0), 6 * np.eye(DIM)
+    x = np.r_[
+        sigma * rng.standard_normal((200, DIM)) + 6 / DIM, np.repeat(centres, 225, 0) + rng.standard_normal((1800, DIM))
+    ]
+    radii = jaxld.certify(x, centres, ALPHA, sigma=1.0, key=KEY).radii
+    assert np.all(np.linalg.norm(centres - 6 / DIM, axis=1) <= radii) and np.isfinite(radii).all()
 
 
 def test_right_centres_get_small_radii_and_a_missed_group_a_large_one():

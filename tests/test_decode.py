@@ -9,14 +9,19 @@ from hypothesis import strategies as st
 
 import jaxld
 from jaxld import Status, datasets
+from jaxld._core.rows import read_rows
+from jaxld._core.sample import take_sample
 from jaxld._core.stage import stage
+from jaxld.decode import forest as forest_module
+from jaxld.decode.guesses import guess_sigmas
 from jaxld.decode.naive import naive_clustering
-from jaxld.decode.radii import largest_bounds
-from jaxld.decode.refund import Cleared, refund
-from jaxld.decode.scales import guess_sigmas, neighbour_distances
-from jaxld.decode.walk import Forest, Problem, run_compiled, run_worklist
-from jaxld.multifilter import Leaf, Node, Outcome, Stage, Tails, Verdict
+from jaxld.decode.radii import bounds_from_leaves
+from jaxld.decode.tree import Tree
+from jaxld.decode.worklist import Forest, Limits, Problem, run_in_jax, run_in_python
+from jaxld.mixture.subspace import neighbour_distances
+from jaxld.multifilter import Leaf, Tails, Verdict
 
+LEAF_BOUNDS = stage()(bounds_from_leaves)
 WEIGHT = np.full(2048, 1 / 2048, np.float32)
 
 
@@ -36,12 +41,27 @@ def test_one_candidate_is_as_good_as_the_oracle(attack, sigma):
 def test_a_gaussian_inside_a_larger_class_is_found_without_sigma(scales):
     x = np.random.default_rng(0).standard_normal((ROWS, DIM), np.float32)
     x[200:] = (x[200:] + 1.5 * np.eye(DIM)[0]) * scales
-    assert gaps(np.zeros(DIM), jaxld.list_decode(x, ALPHA, key=KEY)).min() < 0.8
+    result = jaxld.list_decode(x, ALPHA, key=KEY)
+    assert result.ok and gaps(np.zeros(DIM), result).min() < 0.6 and len(result.valid) <= 3 / ALPHA
 
 
-def test_one_clean_gaussian_gives_one_candidate():
+def test_a_gaussian_inside_a_shell_is_found_without_sigma():
+    x = np.random.default_rng(0).standard_normal((ROWS, DIM), np.float32)
+    x[200:] = 5.8 * x[200:] / np.linalg.norm(x[200:], axis=1, keepdims=True) + 2 * np.eye(DIM)[0]
+    assert gaps(np.zeros(DIM), jaxld.list_decode(x, ALPHA, key=KEY)).min() < 0.6
+
+
+def test_constant_columns_and_padding_do_not_hide_a_gaussian():
+    x = np.random.default_rng(0).standard_normal((ROWS, DIM), np.float32)
+    x[200:] = 2 * x[200:] + 3 * np.eye(DIM)[0]
+    x[:, -1] = 5
+    assert gaps(x[:200].mean(0), jaxld.list_decode(x, ALPHA, key=KEY)).min() < 0.6
+
+
+@pytest.mark.parametrize("sigma", [1.0, None])
+def test_one_clean_gaussian_gives_one_candidate(sigma):
     data = corrupted("fog", alpha=1.0)
-    result = jaxld.list_decode(data.x, ALPHA, sigma=1.0, key=KEY)
+    result = jaxld.list_decode(data.x, ALPHA, sigma=sigma, key=KEY)
     np.testing.assert_allclose(result.means, data.x.mean(0, keepdims=True), atol=0.01)
 
 
@@ -158,16 +178,29 @@ def test_tight_groups_amid_the_real_rows_do_not_hide_their_scale():
     assert result.sigmas.max() > 0.7 and np.any((gaps(np.zeros(DIM), result)[0] <= result.radii) & (result.radii < 10))
 
 
-def test_the_ball_filters_charge_is_paid_back_once_its_rows_are_out_of_reach():
-    x = in_a_row(np.random.default_rng(0), (400, 0, 1), (1600, 0, 30))
-    x[400:500] = 9 * np.eye(DIM)[0]
-    tails, keep = Tails.of(WEIGHT[:2000], 0.2, DIM), np.arange(2000) < 400
-    node = dataclasses.replace(Node.root(keep, 1.0, tails, DIM), kept=np.float32(0.7))
-    for radius, expected in ((0.5, 1), (3, 0.75), (100, 0.7)):  # the clump is within reach of the second ball
-        leaf = dataclasses.replace(Leaf.blank(x), radius=np.float32(radius))
-        outcome = Outcome(np.int32(Verdict.SPLIT), np.int32(Stage.BASIC), (node, node), leaf)
-        paid = stage()(refund)(x, WEIGHT[:2000], tails, node, outcome, Cleared(~keep, np.float32(0.3)))[0]
-        np.testing.assert_allclose([child.kept for child in paid.children], expected, atol=0.01)
+@pytest.mark.parametrize("distance", [2, 4, 8])
+def test_without_sigma_the_nearest_of_the_candidates_that_are_wide_enough_holds_the_mean(distance):
+    x = in_a_row(np.random.default_rng(distance), (200, 0, 1), (900, distance, 2), (900, -0.3, 0.01))
+    result = jaxld.list_decode(x, ALPHA, key=KEY)
+    distances = np.where(result.sigmas >= 1, gaps(np.zeros(DIM), result)[0], np.inf)
+    assert distances.min() <= result.radii[distances.argmin()] < 12
+
+
+@pytest.mark.parametrize("size", [None, 8])
+def test_a_tree_that_runs_out_of_room_says_so_and_its_radii_hold(size, monkeypatch):
+    monkeypatch.setattr(forest_module, "MOST_LEAVES", 4)
+    x = in_a_row(np.random.default_rng(0), *((250, 10 * j, 1) for j in range(8)))
+    with pytest.warns(RuntimeWarning, match="out of steps"):
+        result = jaxld.list_decode(x, ALPHA, sigma=1.0, polish=False, size=size, key=KEY)
+    assert result.status is Status.OUT_OF_STEPS and radius_holds(np.outer(10 * np.arange(8), np.eye(DIM)[0]), result)
+
+
+@pytest.mark.parametrize(("share", "status"), [(0.04, Status.OK), (0.06, Status.MISSING_VALUES)])
+@pytest.mark.filterwarnings("ignore:MISSING_VALUES")
+def test_many_rows_with_a_missing_value_are_reported(share, status):
+    x = mixture().x.copy()
+    x[: int(share * ROWS), 3], x[-400:] = np.nan, np.nan  # a row that is all NaN is plain junk
+    assert jaxld.list_decode(x, ALPHA, sigma=1.0, key=KEY).status is status
 
 
 def test_one_row_shows_no_spread():
@@ -183,27 +216,28 @@ def test_a_candidate_that_is_ruled_out_claims_nothing():
     assert result.ok and np.isfinite(result.radii).tolist() == [True, False]
 
 
-def row_of_groups(guesses):
-    x = np.random.default_rng(0).standard_normal((2048, DIM), np.float32)
-    x[:, 0] += 10 * (np.arange(2048) % 8)
-    tails = Tails.of(WEIGHT, ALPHA, DIM)
-    roots = naive_clustering(x, WEIGHT, np.float32(guesses), tails, KEY, capacity=64, batch_size=2048)
-    return Problem(x, WEIGHT, roots, tails, KEY)
+def row_of_groups(guesses, capacity, rows=2048):
+    x = np.random.default_rng(0).standard_normal((rows, DIM), np.float32)
+    x[:, 0] += 10 * (np.arange(rows) % 8)
+    weight = np.full(rows, 1 / rows, np.float32)
+    problem = Problem(x, weight, Tails.of(weight, ALPHA, DIM), KEY)
+    return problem, *naive_clustering(problem, np.float32(guesses), capacity, 2048)
 
 
 def test_both_drivers_stop_early_alike_and_keep_the_guarantee():
-    problem = row_of_groups([1, np.inf, np.inf])
-    listed, compiled = run_worklist(problem, 1, 3, 2, 1.0, int)[0], run_compiled(problem, 1, 3, 2)
-    assert not listed.complete and not compiled.complete and listed.count == compiled.count <= 3
-    np.testing.assert_allclose(listed.leaves.mean, compiled.leaves.mean, atol=1e-3)
+    start, limits = row_of_groups([1], 4), Limits(degree=1, capacity=4, batch=4)
+    listed, compiled = run_in_python(*start, limits, int)[0], run_in_jax(*start, limits)
+    assert not listed.complete and not compiled.complete and listed.count == compiled.count <= 4
+    np.testing.assert_allclose(listed.leaves.mean[: listed.count], compiled.leaves.mean[: listed.count], atol=1e-3)
     assert np.any(listed.real & (np.linalg.norm(listed.leaves.mean, axis=1) <= listed.leaves.radius))
 
 
-def test_guesses_that_are_stepped_together_each_find_every_group():
+@pytest.mark.parametrize("rows", [2048, 16_384], ids=["in place", "on copies"])
+def test_guesses_that_are_stepped_together_each_find_every_group(rows):
     steps, places = [], 10 * np.arange(8)
-    forest, tree = run_worklist(row_of_groups([1, 1.3, 100]), 1, 64, 3, 1.0, steps.append)
-    assert forest.complete and sum(steps) == len(tree)
-    assert steps[0] == 9  # three at a time, past the stride of eight
+    forest, records = run_in_python(*row_of_groups([1, 1.3, 100], 64, rows), Limits(1, 64, 4), steps.append)
+    tree = Tree.of(records)
+    assert forest.complete and sum(steps) == len(tree) and steps[:2] == [3, 4]
     assert np.all(np.diff(tree.sigma) >= 0) and np.all(tree.parent < np.arange(len(tree)))  # one tree after another
     for sigma, expected in ((1, places), (1.3, places), (100, [35])):
         leaves = np.asarray(forest.real & np.isclose(forest.leaves.sigma, sigma))
@@ -214,14 +248,10 @@ def test_naive_clustering_keeps_each_group_whole_at_each_scale():
     x = np.random.default_rng(0).standard_normal((2048, DIM), np.float32)
     x[:500] += 1000
     x[1000:] *= 1e5
-    roots = naive_clustering(
-        x, WEIGHT, np.float32([1, 300, np.inf]), Tails.of(WEIGHT, ALPHA, DIM), KEY, capacity=64, batch_size=2048
-    )
-    found = {
-        (int(roots.guess[i]), *np.flatnonzero(roots.islands[roots.guess[i]] == roots.island[i]))
-        for i in range(roots.count)
-    }
-    assert found == {(0, *range(500)), (0, *range(500, 1000)), (1, *range(1000))}
+    problem = Problem(x, WEIGHT, Tails.of(WEIGHT, ALPHA, DIM), KEY)
+    roots, count = jax.device_get(naive_clustering(problem, np.float32([1, 300, np.inf]), 64, 2048))
+    found = {(roots.sigma[i], *np.flatnonzero(np.unpackbits(roots.keep[i]))) for i in range(count)}
+    assert found == {(1, *range(500)), (1, *range(500, 1000)), (300, *range(1000))}
 
 
 @given(st.integers(0, 2**16))
@@ -232,8 +262,8 @@ def test_radii_cover_every_point_of_a_leaf_for_any_list(seed):
     leaf = dataclasses.replace(
         Leaf.blank(np.zeros((8, 3))), radius=5.0, axes=axes, spans=spans, widths=widths, sigma=1.0
     )
-    forest = Forest(jax.tree.map(lambda field: np.asarray(field)[None], leaf), 1, True, np.inf)
-    radii = np.asarray(stage()(largest_bounds)(means, np.ones(6), np.ones(6, bool), forest))
+    forest = Forest(jax.tree.map(lambda field: np.asarray(field)[None], leaf), 1, True)
+    radii = np.asarray(LEAF_BOUNDS(forest, means, np.ones(6), np.ones(6, bool)))
 
     points = rng.uniform(-5, 5, (20_000, 3))
     along, norms = points @ axes.T, np.linalg.norm(points, axis=1, keepdims=True)
@@ -252,6 +282,18 @@ def test_neighbour_distances_match_a_sort_even_far_from_the_origin():
     )
 
 
-def test_sigma_guesses_serve_every_spread():
-    guesses = guess_sigmas(np.float32([1, 1.2, 5, np.inf]), np.float32([1.1, 40, np.inf, np.inf]))
-    np.testing.assert_allclose(guesses[np.isfinite(guesses)], [1.2, 5, 40])
+def guesses_for(x, known=None):
+    sample = take_sample(read_rows(x, None, ALPHA)[0], ALPHA, None, ROWS, KEY)
+    unit = np.float32(sample.frame.unit)
+    guesses = unit * np.asarray(guess_sigmas(sample, ALPHA, KEY, None if known is None else np.float32(known) / unit))
+    return guesses[np.isfinite(guesses)]
+
+
+def test_pair_distances_give_a_guess_just_above_each_groups_sigma_and_none_for_the_gaps():
+    guesses = guesses_for(in_a_row(np.random.default_rng(0), (200, 0, 0.03), (200, 1e3, 1), (1600, -1e3, 7)))
+    assert all(np.any((sigma <= guesses) & (guesses <= 1.5 * sigma)) for sigma in (0.03, 1, 7)) and guesses.max() < 15
+
+
+def test_known_spreads_are_covered_too():
+    guesses = guesses_for(in_a_row(np.random.default_rng(0), (ROWS, 0, 0.01)), [1, 1.2, 5, np.inf])
+    np.testing.assert_allclose(guesses[guesses > 0.1], [1.2, 5])

@@ -11,8 +11,8 @@ import jaxld
 from jaxld import Status
 from jaxld import multifilter as mf
 from jaxld._core.stage import stage
-from jaxld.decode.radii import largest_bounds
-from jaxld.decode.walk import Forest
+from jaxld.decode.radii import bounds_from_leaves
+from jaxld.decode.worklist import Forest
 
 WEIGHT = np.full(ROWS, 1 / ROWS, np.float32)
 
@@ -67,8 +67,8 @@ def test_a_leaf_with_nan_cylinders_keeps_its_ball(field):
     shape = {"axes": np.eye(3)[:2], "spans": np.array([[-9.0, 9]] * 2), "widths": np.full(2, 9.0)}
     shape[field] = np.nan * shape[field]
     leaf = dataclasses.replace(mf.Leaf.blank(np.zeros((8, 3))), radius=5.0, sigma=1.0, **shape)
-    forest = Forest(jax.tree.map(lambda each: np.asarray(each)[None], leaf), 1, True, np.inf)
-    assert 7 <= stage()(largest_bounds)(2 * np.eye(3)[:1], np.ones(1), np.ones(1, bool), forest)[0] < 7.1
+    forest = Forest(jax.tree.map(lambda each: np.asarray(each)[None], leaf), 1, True)
+    assert 7 <= stage()(bounds_from_leaves)(forest, 2 * np.eye(3)[:1], np.ones(1), np.ones(1, bool))[0] < 7.1
 
 
 def test_the_selected_radius_holds_on_a_list_that_lost_its_widest_entry():

@@ -6,7 +6,7 @@ from sklearn.datasets import load_wine
 
 import jaxld
 from jaxld import Status, datasets
-from jaxld.mean.quantiles import weighted_quantiles
+from jaxld._core.quantiles import weighted_quantiles
 
 
 @pytest.mark.parametrize("sigma", [1.0, None])

@@ -85,7 +85,7 @@ def test_many_dimensions(seed):
 def test_each_mean_is_close_to_the_subspace_in_its_own_sigma(sigma, sigmas):
     data = datasets.spherical_mixture(KEY, ROWS, 300, 4, 12, sigmas=sigmas, junk=0.1)
     subspace, means = reduce_dimension(data.x, ALPHA, sigma=sigma, key=KEY), data.model.means
-    np.testing.assert_allclose(subspace.basis @ subspace.basis.T, np.eye(28), atol=1e-4)
+    np.testing.assert_allclose(np.inner(subspace.basis, subspace.basis), np.eye(28), atol=1e-4)
     distances = np.linalg.norm(subspace.lift(subspace.project(means)) - means, axis=1)
     assert np.all(distances <= 2 * np.sqrt(300 / 450) * data.model.sigmas)  # twice the error of a class's own mean
 

@@ -221,12 +221,20 @@ def test_few_rows(seed):
     assert_classes(rng.standard_normal((30, 2)) + 100 * (np.arange(30) % 2)[:, None], np.arange(30) % 2, 1)
 
 
-@pytest.mark.xfail(reason="a few of the clumps share a sphere, which joins the real rows", raises=AssertionError)
 def test_the_real_rows_among_hundreds_of_clumps():
     rng = np.random.default_rng(0)
     clumps = np.repeat(2 * rng.standard_normal((225, DIM)) + 2 * np.eye(DIM)[0], 8, 0)
     x = np.float32(np.r_[rng.standard_normal((200, DIM)), clumps + 0.01 * rng.standard_normal((1800, DIM))])
     assert gaps(x[:200].mean(0), jaxld.list_decode(x, ALPHA, sigma=1.0, key=KEY)).min() < 0.4
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_small_class_survives_among_junk_at_every_distance(seed):
+    rng = np.random.default_rng(seed)
+    x = rng.standard_normal((ROWS, 64))
+    x[200:900] += 8 * np.eye(64)[np.arange(700) % 2]
+    x[900:] *= np.exp(rng.uniform(np.log(2.5), np.log(1e4), (1100, 1)))
+    assert gaps(x[:200].mean(0), jaxld.learn_mixture(np.float32(x), 0.06, key=KEY)).min() < 0.1
 
 
 def test_touching_classes_are_listed_apart():

@@ -90,10 +90,14 @@ def test_trusted_rows_put_their_group_first_with_a_radius_that_holds(sigma):
 def test_trusted_rows_inside_a_long_class_get_their_nearest_rows():
     x = in_a_row(np.random.default_rng(0), (2000, 0, 1)) * np.float32([20] + [1] * 7)
     trusted = in_a_row(np.random.default_rng(1), (5, 20, 1))
-    nearest = x[np.argsort(np.linalg.norm(x - trusted.mean(0), axis=1))[:200]]
-    np.testing.assert_allclose(
-        jaxld.list_decode(x, ALPHA, trusted=trusted, key=KEY).means[0], nearest.mean(0), atol=0.05
-    )
+
+    def mean_of_nearest(point):
+        return x[np.argsort(np.linalg.norm(x - point, axis=1))[:200]].mean(0)
+
+    result = jaxld.list_decode(x, ALPHA, trusted=trusted, key=KEY)
+    corrected = 1.5 * trusted.mean(0) - 0.5 * mean_of_nearest(trusted.mean(0))
+    np.testing.assert_allclose(result.means[0], mean_of_nearest(corrected), atol=0.05)
+    assert 190 <= result.inliers(x)[0].sum() <= 210  # though the long class is the likelier for each of them
 
 
 def test_trusted_rows_that_fit_no_group_are_reported_and_ignored():

@@ -77,6 +77,21 @@ def test_the_harmonic_multifilter_removes_junk_that_no_direction_or_ball_shows()
     np.testing.assert_allclose(result.spreads, [1], atol=0.005)  # with the junk, 1.023
 
 
+def test_with_default_settings_degree_two_cuts_a_hidden_group_out_and_so_shrinks_its_radius():
+    data = datasets.corrupted_gaussian(KEY, 60_000, 24, 0.01, "hidden")
+    result = jaxld.list_decode(data.x, 0.01, key=KEY)
+    nearest = gaps(data.mean, result).argmin()
+    assert max(cuts(result)) >= Stage.QUADRATIC and radius_holds(data.mean, result)
+    assert result.radii[nearest] < 0.7 / 0.01**0.5  # degree 1 certifies about 1 / sqrt(alpha)
+
+
+@pytest.mark.parametrize("separation", [8, 6])
+def test_the_papers_learner_parts_close_components(separation):
+    data = mixture(components=5, weights=None, separation=separation, junk=0.05)
+    fit = jaxld.learn_mixture(data.x, ALPHA, polish=False, key=KEY)
+    assert fit.ok and len(fit.valid) == 5 and gaps(own_means(data.x, data.labels), fit).min(1).max() < 0.1
+
+
 @pytest.mark.parametrize("size", [None, 8])
 def test_the_papers_learner_guesses_every_scale(size):
     sigmas = np.array([0.1, 1, 3])

@@ -7,22 +7,21 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from jaxld._core.linalg import dot
 
 Carry = TypeVar("Carry")
-TRIANGLE = 128  # terms that `running_sum` takes in one product
 RUN = 2**13  # so many float32 terms, added one after another, err by under a part in 4,000
 
 
-# A block holds so many numbers, counting a row as at least so many: a product may add up a block's rows in turn.
+# The numbers in a block, and the fewest that a row counts as. The second limits a block's rows, since a matrix product
+# may add them up one after another.
 CPU_BLOCK = 2**19, 32  # stays in the cache
 ACCELERATOR_BLOCK = 2**26, 256  # keeps the device busy
 
 
-def cut(array: Array, begin: Array, size: int, axis: int = 0) -> Array:
+def slice_block(array: Array, begin: Array, size: int, axis: int = 0) -> Array:
     return jax.lax.dynamic_slice_in_dim(array, begin, size, axis, allow_negative_indices=False)
 
 
@@ -35,23 +34,23 @@ def scan_rows(
     the one before it, which then sees those rows with zero weight. Without `weight`, all rows weigh one.
     """
     count = len(arrays[0])
-    lanes = math.gcd(count, jax.device_count())
+    shards = math.gcd(count, jax.device_count())
 
     def scan_with(block: tuple[int, int]) -> Callable[[], tuple[Carry, Any]]:
         numbers, narrowest = block
-        blocks = math.ceil(count // lanes / max(numbers // max(width, narrowest), 16))
-        return functools.partial(_scan_blocks, step, start, lanes, blocks, weight, *arrays)
+        blocks = math.ceil(count // shards / max(numbers // max(width, narrowest), 16))
+        return functools.partial(_scan_blocks, step, start, shards, blocks, weight, *arrays)
 
-    if count // lanes * max(width, CPU_BLOCK[1]) <= CPU_BLOCK[0]:  # one block anywhere, so it is traced only once
+    if count // shards * max(width, CPU_BLOCK[1]) <= CPU_BLOCK[0]:  # one block anywhere, so it is traced only once
         return scan_with(CPU_BLOCK)()
     return jax.lax.platform_dependent(cpu=scan_with(CPU_BLOCK), default=scan_with(ACCELERATOR_BLOCK))
 
 
 def _scan_blocks(
-    step: Callable[..., tuple[Carry, Any]], start: Carry, lanes: int, blocks: int, weight: Array | None, *arrays: Array
+    step: Callable[..., tuple[Carry, Any]], start: Carry, shards: int, blocks: int, weight: Array | None, *arrays: Array
 ) -> tuple[Carry, Any]:
     count = len(arrays[0])
-    length = count // lanes
+    length = count // shards
     size = min(16 * math.ceil(length / blocks / 16), length)
     blocks, last = math.ceil(length / size), length - size
 
@@ -59,20 +58,20 @@ def _scan_blocks(
         begin = jnp.minimum(block * size, last)
 
         def take(array: Array) -> Array:
-            lined = array.reshape(lanes, length, *array.shape[1:])
-            return cut(lined, begin, size, axis=1).reshape(lanes * size, *array.shape[1:])
+            by_shard = array.reshape(shards, length, *array.shape[1:])
+            return slice_block(by_shard, begin, size, axis=1).reshape(shards * size, *array.shape[1:])
 
-        part = jnp.ones(lanes * size) if weight is None else take(weight)
+        part = jnp.ones(shards * size) if weight is None else take(weight)
         if length % size:
-            part = jnp.where(jnp.tile((begin + jnp.arange(size) < last) | (begin == last), lanes), part, 0)
+            part = jnp.where(jnp.tile((begin + jnp.arange(size) < last) | (begin == last), shards), part, 0)
         return step(carry, part, *map(take, arrays))
 
     def join(stacked: Array) -> Array:
         inner = stacked.shape[1:-1]
-        lined = jnp.moveaxis(stacked.reshape(blocks, *inner, lanes, size), 0, -2).reshape(*inner, lanes, -1)
+        by_shard = jnp.moveaxis(stacked.reshape(blocks, *inner, shards, size), 0, -2).reshape(*inner, shards, -1)
         if length % size:
-            lined = jnp.concatenate([lined[..., :last], lined[..., -size:]], axis=-1)
-        return lined.reshape(*inner, count)
+            by_shard = jnp.concatenate([by_shard[..., :last], by_shard[..., -size:]], axis=-1)
+        return by_shard.reshape(*inner, count)
 
     carry, outputs = jax.lax.scan(visit, start, jnp.arange(blocks))
     return carry, jax.tree.map(join, outputs)
@@ -100,22 +99,6 @@ def sum_rows(
     return scan_rows(add, (zeros, zeros), width, weight, x, *arrays)[0][0]
 
 
-def running_sum(terms: Float[Array, "... count"]) -> Float[Array, "... count"]:
-    """`cumsum` of finite terms along the last axis, by products with a triangle, which need far fewer kernels."""
-    *shape, count = terms.shape
-    if count <= TRIANGLE:
-        return dot(terms, jnp.asarray(np.tri(count).T, terms.dtype))
-    runs = running_sum(jnp.pad(terms, [(0, 0)] * len(shape) + [(0, -count % 64)]).reshape(*shape, -1, 64))
-    ends = jnp.pad(runs[..., :-1, -1], [(0, 0)] * len(shape) + [(1, 0)])
-    return (runs + running_sum(ends)[..., None]).reshape(*shape, -1)[..., :count]
-
-
-def compact(mask: Bool[Array, " rows"], size: int) -> tuple[Int[Array, " size"], Int[Array, " rows"]]:
-    """The first `size` places of `mask`, padded with zeros; and each row's rank among them, or else `size`."""
-    rank = jnp.where(mask, jnp.minimum(running_sum(mask.astype(float)) - 1, size), size).astype(int)
-    return jnp.zeros(size, int).at[rank].set(jnp.arange(len(mask)), mode="drop"), rank
-
-
 def sum_by_label(
     terms: Float[Array, "rows *rest"], label: Int[Array, " rows"], count: int
 ) -> Float[Array, "count *rest"]:
@@ -130,8 +113,8 @@ def sum_by_label(
 
 
 def _sum_by_product(terms: Array, label: Array, count: int) -> Array:
-    def term(once: Array, terms: Array, label: Array) -> Array:
-        return dot(jnp.where(label[None] == jnp.arange(count)[:, None], once[None], 0), terms)
+    def term(ones: Array, terms: Array, label: Array) -> Array:
+        return dot(jnp.where(label[None] == jnp.arange(count)[:, None], ones[None], 0), terms)
 
     flat = terms.reshape(len(terms), math.prod(terms.shape[1:]))
     if len(label) <= RUN:

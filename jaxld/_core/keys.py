@@ -9,7 +9,7 @@ JAXLD = 0x6A61786C  # any number that a caller will not fold in, nor reach with 
 
 
 class Draw(enum.IntEnum):
-    """The true random draws. Each folds its own number into jaxld's key, where and if it is made."""
+    """The draws from `jax.random`. Each folds its own number into jaxld's key, so that they are independent."""
 
     SAMPLE = 0
     BATCH = 1

@@ -1,4 +1,4 @@
-"""Matrix products, distances and eigensolvers."""
+"""Linear algebra that stays accurate in float32 and on any device: products, distances and eigenvectors."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -10,7 +10,6 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 HUGE = 1e12  # units; sums of squares stay far inside float32's range
 LANCZOS_STEPS = 32
 Factors = TypeVar("Factors")
-Tables = TypeVar("Tables")
 
 
 def factorise(method: Callable[[Any], Factors], matrix: Any) -> Factors:
@@ -32,29 +31,29 @@ def squared_norm(x: Float[Array, "... dim"]) -> Float[Array, "..."]:
     return jnp.sum(x * x, axis=-1)
 
 
-def divide(a: Array, b: Array) -> Array:
+def safe_divide(a: Array, b: Array) -> Array:
     """`a / b`, and zero with a zero derivative where `b` is not positive."""
     return jnp.where(b > 0, a / jnp.where(b > 0, b, 1), 0)
 
 
-def root(square: Array) -> Array:
+def safe_sqrt(square: Array) -> Array:
     """The square root, and zero with a zero derivative where `square` is not positive."""
     return jnp.where(square > 0, jnp.sqrt(jnp.where(square > 0, square, 1)), 0)
 
 
-def rounding(x: Float[Array, "... dim"]) -> Float[Array, "..."]:
+def rounding_error(x: Float[Array, "... dim"]) -> Float[Array, "..."]:
     """How far rounding may have moved each point."""
-    return 4 * jnp.finfo(x.dtype).eps * root(squared_norm(x))
+    return 4 * jnp.finfo(x.dtype).eps * safe_sqrt(squared_norm(x))
 
 
 def normalise(x: Float[Array, "... dim"]) -> Float[Array, "... dim"]:
     """Unit vectors; zero stays zero."""
-    x = divide(x, jnp.abs(x).max(-1, keepdims=True))
-    return divide(x, root(squared_norm(x))[..., None])
+    x = safe_divide(x, jnp.abs(x).max(-1, keepdims=True))
+    return safe_divide(x, safe_sqrt(squared_norm(x))[..., None])
 
 
 class Anchored(NamedTuple):
-    """Points with their offsets from a pivot, ready for `squared_distances`."""
+    """Points, and their offsets from a pivot that lies among them. Squares of offsets lose less to rounding."""
 
     points: Float[Array, "count dim"]
     pivot: Float[Array, " dim"]
@@ -65,6 +64,11 @@ class Anchored(NamedTuple):
     def at(cls, pivot: Array, points: Array) -> "Anchored":
         offsets = points - pivot[None]
         return cls(points, pivot, offsets, squared_norm(offsets))
+
+
+class _Distances(NamedTuple):
+    squares: Float[Array, "k rows"]
+    unresolved: Bool[Array, " k"]
 
 
 def squared_distances(
@@ -84,24 +88,21 @@ def squared_distances(
     else:
         unresolved = smallest < limit
 
-    products = redo(products, unresolved, lambda j: squared_norm(rows.points - centres[j]))
+    def by_differences(state: _Distances) -> _Distances:
+        j = jnp.argmax(state.unresolved)
+        return _Distances(
+            state.squares.at[j].set(squared_norm(rows.points - centres[j])), state.unresolved.at[j].set(False)
+        )
+
+    # The lengths are added last, so that XLA can fuse that step with whatever uses the distances.
+    products = jax.lax.while_loop(
+        lambda state: state.unresolved.any(), by_differences, _Distances(products, unresolved)
+    )[0]
     return jnp.maximum(products + jnp.where(unresolved[:, None], 0, lengths), 0)
 
 
-def redo(tables: Tables, wrong: Bool[Array, " k"], entries: Callable[[Array], Tables]) -> Tables:
-    """`tables`, with `entries(j)` at each place `j` that is `wrong`. The other places cost nothing."""
-
-    def mend(state: tuple[Tables, Array]) -> tuple[Tables, Array]:
-        tables, left = state
-        j = jnp.argmax(left).astype(jnp.uint32)  # unsigned, so that indexing needs no code for negatives
-        tables = jax.tree.map(lambda old, new: jax.lax.dynamic_update_index_in_dim(old, new, j, 0), tables, entries(j))
-        return tables, left & (jnp.arange(len(left)) != j)
-
-    return jax.lax.while_loop(lambda state: state[1].any(), mend, (tables, wrong))[0]
-
-
-def peak(scores: Float[Array, "k rows"]) -> tuple[Float[Array, " rows"], Int[Array, " rows"]]:
-    """Each column's maximum and its first place. On CPU two plain reductions are several times faster than argmax."""
+def max_and_argmax(scores: Float[Array, "k rows"]) -> tuple[Float[Array, " rows"], Int[Array, " rows"]]:
+    """Along the first axis. With `jnp.argmax`, a warm call of `learn_mixture` takes 60% longer on a CPU."""
     top, places = scores.max(0), jnp.arange(len(scores), dtype=scores.dtype)[:, None]
     return top, jnp.where(scores >= top, places, len(scores) - 1).min(0).astype(int)
 
@@ -112,26 +113,6 @@ def top_eigenpairs(matrix: Float[Array, "n n"], count: int) -> tuple[Float[Array
     return values[::-1][:count], vectors.T[::-1][:count]
 
 
-def by_squaring(matrix: Float[Array, "n n"], count: int) -> tuple[Float[Array, " k"], Float[Array, "k n"]]:
-    """About `top_eigenpairs` of a covariance. Each value is an upper bound on it across the vectors before.
-
-    A power's Frobenius norm bounds its top eigenvalue, and its root is too large by under n^(1 / 1024).
-    """
-    scale, identity = jnp.abs(matrix).max() + 1e-30, jnp.eye(len(matrix))
-
-    def square(power: Array, _: None) -> tuple[Array, Array]:
-        norm = jnp.sqrt(jnp.sum(power**2))
-        return dot(power, power) / norm**2, norm
-
-    def take_top(left: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
-        power, norms = jax.lax.scan(square, left + 1e-12 * identity, length=10)
-        vector = normalise(power[jnp.argmax(jnp.diag(power))])
-        across = identity - jnp.outer(vector, vector)
-        return dot(dot(across, left), across), (scale * jnp.prod(norms**0.5 ** jnp.arange(10)), vector)
-
-    return jax.lax.scan(take_top, matrix / scale, length=count)[1]
-
-
 def top_component(
     gram: Float[Array, "n n"], shares: Float[Array, " n"], start: Array, steps: int
 ) -> Float[Array, " n"]:
@@ -139,10 +120,16 @@ def top_component(
     means = dot(gram, shares)
     centred = gram - means[:, None] - means[None] + dot(shares, means)
 
-    def sharpen(_: Array, along: Array) -> Array:
-        return dot(centred, shares * divide(along, root(dot(shares, along**2))))
+    def power_step(_: Array, along: Array) -> Array:
+        return dot(centred, shares * safe_divide(along, safe_sqrt(dot(shares, along**2))))
 
-    return jax.lax.fori_loop(0, steps, sharpen, start)
+    return jax.lax.fori_loop(0, steps, power_step, start)
+
+
+class _Krylov(NamedTuple):
+    basis: Float[Array, "steps size"]
+    projected: Float[Array, "steps steps"]  # the operator in that basis
+    vector: Float[Array, " size"]  # the next to join it
 
 
 def lanczos(
@@ -153,23 +140,19 @@ def lanczos(
     The values are infinite if the operator overflows. A vector is zero where the operator has too small a rank.
     """
 
-    def extend(i: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        basis, projected, vector = state
-        basis = basis.at[i].set(vector)
-        image = apply(vector)
+    def extend(i: Array, state: _Krylov) -> _Krylov:
+        basis, image = state.basis.at[i].set(state.vector), apply(state.vector)
         overlaps = dot(basis, image)
         rest = image - dot(overlaps, basis)
         rest -= dot(dot(basis, rest), basis)
         # Once the Krylov space is exhausted the rest is rounding error, and not orthogonal to the basis.
         scale = jnp.abs(image).max()  # unscaled, both squares could overflow
         exhausted = squared_norm(rest / scale) <= (8 * jnp.finfo(rest.dtype).eps) ** 2 * squared_norm(image / scale)
-        return basis, projected.at[i].set(overlaps).at[:, i].set(overlaps), jnp.where(exhausted, 0, normalise(rest))
+        projected = state.projected.at[i].set(overlaps).at[:, i].set(overlaps)
+        return _Krylov(basis, projected, jnp.where(exhausted, 0, normalise(rest)))
 
-    start = (
-        jnp.zeros((LANCZOS_STEPS, size)),
-        jnp.zeros((LANCZOS_STEPS,) * 2),
-        normalise(jax.random.normal(key, (size,))),
-    )
+    vector = normalise(jax.random.normal(key, (size,)))
+    start = _Krylov(jnp.zeros((LANCZOS_STEPS, size)), jnp.zeros((LANCZOS_STEPS, LANCZOS_STEPS)), vector)
     basis, projected, _ = jax.lax.fori_loop(0, steps, extend, start)
     values, mixes = top_eigenpairs(projected, count)
     return jnp.where(jnp.isfinite(projected).all(), values, jnp.inf), normalise(dot(mixes, basis))

@@ -159,7 +159,7 @@ def _read_weight(sample_weight: Any, rows: int) -> Float[Array, " rows"] | None:
     weight = sample_weight if on_device else _numeric("sample_weight", sample_weight).astype(float)
     if weight.shape != (rows,):
         raise ValueError(f"sample_weight needs one entry for each row, shape ({rows},), not {weight.shape}.")
-    if not is_traced(sound := (weight.min() >= 0) & (weight.max() > 0) & (weight.max() < np.inf)) and not sound:
+    if not is_traced(is_valid := (weight.min() >= 0) & (weight.max() > 0) & (weight.max() < np.inf)) and not is_valid:
         raise ValueError("sample_weight must be finite, not negative and not all zero.")
     if not on_device:
         return _on_device(_floats(weight / weight.max()))
@@ -198,12 +198,12 @@ def _require_resolution(leaf: Any, share: float) -> None:
     if not exact.size and not overflows:
         return
 
-    def is_blurred(row: np.ndarray) -> bool:
+    def is_unresolved(row: np.ndarray) -> bool:
         error = np.abs(np.where(np.abs(row) < np.finfo(np.float32).tiny, 0, row.astype(np.float32)) - row).max()
         return error > 0 and 0 < np.quantile(np.abs(exact - row).max(1), share / 2, method="higher") < 30 * error
 
     probes = exact[: max(8, min(int(8 / share), 10**8 // max(exact.size, 1)))]
-    if overflows or np.mean([is_blurred(row) for row in probes]) >= share / 2:
+    if overflows or np.mean([is_unresolved(row) for row in probes]) >= share / 2:
         raise ValueError(
             "x holds detail that float32 cannot resolve. Subtract its offset or change its units, "
             'or call jax.config.update("jax_enable_x64", True).'

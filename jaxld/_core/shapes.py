@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxld._core.blocks import map_rows
-from jaxld._core.linalg import HUGE, dot, factorise, root, squared_norm
+from jaxld._core.linalg import HUGE, dot, factorise, safe_sqrt, squared_norm
 from jaxld._core.padding import crop
 from jaxld._core.stage import with_standard_promotion
 
@@ -69,7 +69,7 @@ class Shapes(eqx.Module):
         scaled = self.basis * self.units
         gram = dot(scaled, scaled.T)
         across = jnp.maximum(squared_norm(self.units) - jnp.trace(gram), 0) + jnp.maximum(dim - len(self.units), 0)
-        sigmas = root((jnp.sum(dot(self.axes, gram) * self.axes, axis=(1, 2)) + self.residuals * across) / dim)
+        sigmas = safe_sqrt((jnp.sum(dot(self.axes, gram) * self.axes, axis=(1, 2)) + self.residuals * across) / dim)
         return dataclasses.replace(
             self, axes=self.axes / sigmas[:, None, None], residuals=self.residuals / sigmas**2
         ), sigmas
@@ -133,8 +133,8 @@ def column_deviations(sigmas: ArrayLike, shapes: Shapes | None) -> Float[np.ndar
     return np.reshape(np.asarray(sigmas, float), (-1, 1)) * (1 if shapes is None else shapes.deviations())
 
 
-def gate(dim: ArrayLike, deviations: float = 5) -> Array:
-    """The squared distance, in variances, that holds a Gaussian's rows: so many deviations, and at least 1.5 means."""
+def chi_square_cutoff(dim: ArrayLike, deviations: float = 5) -> Array:
+    """The chi-square quantile that matches so many normal `deviations`, but at least 1.5 times its mean."""
     skew = jnp.divide(2, jnp.multiply(9, dim))  # Wilson and Hilferty
     return jnp.multiply(dim, jnp.maximum((1 - skew + deviations * jnp.sqrt(skew)) ** 3, 1.5))
 
@@ -170,22 +170,22 @@ def score_one(
     *,
     gaps: bool,
 ) -> tuple[Float[Array, " rows"], Bool[Array, " rows"]]:
-    """Each row's log density, and whether it is within the threshold. With `gaps`, NaN cells are integrated out."""
+    """Each row's log density, and whether it is within the threshold. With `gaps`, NaN values are integrated out."""
     missing = jnp.isnan(x) & gaps
     # Direct differences keep their precision at any offset. The clip keeps squares and derivatives finite.
     limit = jax.lax.stop_gradient(HUGE * sigma)
     y = jnp.clip(jnp.where(missing, mean, x) - mean, -limit, limit) / sigma
-    per_cell = jnp.log(sigma) + jnp.log(2 * jnp.pi) / 2
+    per_value = jnp.log(sigma) + jnp.log(2 * jnp.pi) / 2
     if shape is None:
-        squares, volume = squared_norm(y), per_cell * jnp.sum(~missing, axis=1)
+        squares, volume = squared_norm(y), per_value * jnp.sum(~missing, axis=1)
     else:
         y, volume = jnp.clip(y / shape.units, -HUGE, HUGE), shape.log_volumes(sigma)
         if gaps:
             # The distance is least at the expected values, so its derivative does not depend on theirs.
             fixed = jax.lax.stop_gradient((shape, y))
             nothing = jnp.zeros_like(y), jnp.zeros(len(y)), jnp.zeros(len(y))
-            expected, lost, cells = jax.lax.cond(missing.any(), lambda: _marginal(*fixed, missing), lambda: nothing)
-            y, volume = y + expected, volume - lost - cells * per_cell
+            expected, lost, absent = jax.lax.cond(missing.any(), lambda: _marginal(*fixed, missing), lambda: nothing)
+            y, volume = y + expected, volume - lost - absent * per_value
         squares = shape.distances(squared_norm(y), dot(y, shape.basis.T))
     return -squares / 2 - volume, squares <= (threshold / sigma) ** 2
 
@@ -193,9 +193,9 @@ def score_one(
 def _marginal(
     shape: Shapes, y: Float[Array, "rows dim"], missing: Bool[Array, "rows dim"]
 ) -> tuple[Float[Array, "rows dim"], Float[Array, " rows"], Float[Array, " rows"]]:
-    """The missing cells' expected values; the log volume that they take away; and how many dimensions they count as.
+    """The missing values' expectations; the log volume that they take away; and how many dimensions they count as.
 
-    The covariance is r (I + B' E B), for the basis B and the residual r. Its block for the cells that are seen has the
+    The covariance is r (I + B' E B), for the basis B and the residual r. Its block for the values that are seen has the
     same form, so by Woodbury's identity each row needs only one solve of the basis's size.
     """
     basis, residual = shape.basis, shape.residuals / shape.residual_weight
@@ -209,7 +209,7 @@ def _marginal(
 
     logs = jnp.log(squared_norm(shape.axes) / residual)  # axes that the basis lacks are the shortest
     complete = logs.sum() - (len(basis) - shape.rank) * logs.min(initial=100)
-    along = dot(missing.astype(float), squared_norm(basis.T))  # the cells' share of the basis; the rest is across it
+    along = dot(missing.astype(float), squared_norm(basis.T))  # the values' share of the basis; the rest is across it
     across = (missing.sum(1) - along) * shape.residual_weight
     lost = (complete - log_determinant + along * jnp.log(residual) + across * jnp.log(shape.residuals)) / 2
     lost += dot(missing.astype(float), jnp.log(shape.units))
@@ -217,7 +217,7 @@ def _marginal(
 
 
 def _solve_if_incomplete(problem: tuple[Array, Array, Array, Array]) -> tuple[Array, Array]:
-    """One row's expected coordinates in the basis, and the log determinant of I + E B B' over the cells that it has."""
+    """One row's expected coordinates in the basis, and the log determinant of I + E B B' over the values that it has."""
     basis, excess, row, absent = problem
 
     def solve() -> tuple[Array, Array]:

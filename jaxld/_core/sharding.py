@@ -36,7 +36,8 @@ def on_any_mesh(function: Function) -> Function:
 
         types = [jax.typeof(array) for array in jax.tree.leaves(arrays)]
         if varying := tuple({axis for each in types for axis in each.manual_axis_type.varying}):
-            # Loops start from constants, which shard_map's check would not let become one device's own values.
+            # jaxld's loops start from constants and end with values that vary by device, which shard_map's check
+            # refuses. So the function runs inside a second shard_map that does not check.
             unchecked = jax.jit(jax.shard_map(rejoined, in_specs=jax.P(), out_specs=jax.P(), check_vma=False))
             mesh = jax.sharding.get_abstract_mesh()
 

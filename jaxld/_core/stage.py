@@ -13,7 +13,7 @@ from jaxtyping import ArrayLike
 # JAX's own cache never lets go, so a service would crash after a few dozen differently shaped tables.
 PROGRAMS = 6  # for each stage
 MANY_PROGRAMS = 64  # for a stage whose programs are small
-# Only the outermost `jit` takes these. Tuning Triton's products is most of a first call on a GPU, and gains nothing here.
+# Only the outermost `jit` takes these. On a GPU, tuning Triton's products would be most of a first call.
 COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 if jax.__version_info__ < (0, 11):  # this version's older CPU code generator compiles in two thirds of the time
     COMPILER_OPTIONS["xla_cpu_use_fusion_emitters"] = False
@@ -68,20 +68,23 @@ def stage(*static: str, keep: int = PROGRAMS) -> Callable[[Function], Function]:
 
 
 def where_needed(condition: ArrayLike, compute: Callable[[], State], otherwise: State) -> State:
-    """`compute()` if `condition`, else `otherwise`. Under vmap `lax.cond` always computes; this does if any lane asks."""
+    """`compute()` if `condition`, else `otherwise`.
+
+    Under vmap `lax.cond` would always compute. This does so only if some member of the batch needs it.
+    """
 
     def selected() -> State:
         return jax.tree.map(lambda new, old: jnp.where(condition, new, old), compute(), otherwise)
 
-    return jax.lax.cond(_in_any_lane(condition), selected, lambda: otherwise)
+    return jax.lax.cond(_anywhere_in_batch(condition), selected, lambda: otherwise)
 
 
 @jax.custom_batching.custom_vmap
-def _in_any_lane(condition: Any) -> Any:
+def _anywhere_in_batch(condition: Any) -> Any:
     return condition
 
 
-_in_any_lane.def_vmap(lambda _size, _batched, conditions: (_in_any_lane(conditions.any()), False))
+_anywhere_in_batch.def_vmap(lambda _size, _batched, conditions: (_anywhere_in_batch(conditions.any()), False))
 
 
 def bucket(size: float, steps: int = 1) -> int:

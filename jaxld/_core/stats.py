@@ -1,4 +1,4 @@
-"""Weighted statistics without sorting, for all rows or for each label."""
+"""Weighted means, covariances and spreads, for all rows or for each label; and two tail bounds for Gaussians."""
 
 import math
 from typing import NamedTuple
@@ -9,16 +9,17 @@ from jax.scipy.stats import norm
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxld._core.blocks import map_rows, sum_by_label, sum_rows
-from jaxld._core.linalg import divide, dot, factorise, normalise, root, squared_norm, top_eigenpairs
-from jaxld._core.noise import noise
+from jaxld._core.linalg import dot, factorise, normalise, safe_divide, safe_sqrt, squared_norm, top_eigenpairs
+from jaxld._core.noise import hashed_uniform
 
+POWER_STEPS = 8
 DENSE = 256  # up to this dimension a covariance is cheaper to form than to apply
 
 
 def average(x: Float[Array, "rows dim"], weight: Float[Array, " rows"]) -> Float[Array, " dim"]:
     """The weighted mean, summed about one of the rows so that a common offset costs no precision."""
     pivot = x[jnp.full(2, jnp.argmax(weight))][0]  # to slice out one row, XLA would gather all of a sharded x
-    return pivot + divide(sum_rows(lambda weight, x: dot(weight, x - pivot), weight, x), weight.sum())
+    return pivot + safe_divide(sum_rows(lambda weight, x: dot(weight, x - pivot), weight, x), weight.sum())
 
 
 def covariance(
@@ -58,10 +59,10 @@ def principal_axes(
         second = sum_rows(lambda once, y: dot(dot(axes, y.T) * once, y), None, y)
         return second - dot(axes, shift)[:, None] * shift if about_mean else second
 
-    def sharpen(_: Array, axes: Array) -> Array:
+    def power_step(_: Array, axes: Array) -> Array:
         return factorise(jnp.linalg.qr, normalise(apply(axes)).T)[0].T
 
-    axes = jax.lax.fori_loop(0, 5, sharpen, noise(key, (count, dim)) - 0.5)
+    axes = jax.lax.fori_loop(0, 5, power_step, hashed_uniform(key, (count, dim)) - 0.5)
     variances, mixes = top_eigenpairs(dot(apply(axes), axes.T), count)
     return shift, variances, dot(mixes, axes)
 
@@ -73,21 +74,7 @@ def squares_from(x: Float[Array, "rows dim"], centre: Float[Array, " dim"]) -> F
 
 def effective_count(weight: Float[Array, " rows"]) -> Float[Array, ""]:
     """Kish's effective sample size."""
-    return divide(jnp.ones(()), squared_norm(divide(weight, weight.sum())))
-
-
-def quantile(values: Float[Array, " rows"], weight: Float[Array, " rows"], mass: ArrayLike) -> Float[Array, ""]:
-    """The least value, rounded up by under 0.1%, with weight `mass` at or below it. Values are not negative."""
-    # Non-negative floats are ordered as their bit patterns are, so the answer can be found bit by bit.
-    bits = jax.lax.bitcast_convert_type(jnp.abs(values).astype(jnp.float32), jnp.int32)
-
-    def decide(i: Array, found: Array) -> Array:
-        trial = found | jnp.left_shift(1, 30 - i).astype(jnp.int32)
-        return jnp.where(jnp.sum(jnp.where(bits < trial, weight, 0)) < mass, trial, found)
-
-    found = jax.lax.fori_loop(0, 18, decide, jnp.zeros((), jnp.int32))
-    finite = jnp.minimum(found | 0x1FFF, 0x7F7FFFFF)
-    return jax.lax.bitcast_convert_type(finite, jnp.float32).astype(values.dtype)
+    return safe_divide(jnp.ones(()), squared_norm(safe_divide(weight, weight.sum())))
 
 
 def moments(
@@ -96,10 +83,10 @@ def moments(
     """Each label's mass, mean, and variance per coordinate. Labels outside `range(count)` are left out."""
     mass = sum_by_label(weight, label, count)
     mean = jnp.zeros((count, x.shape[1]))
-    for _ in range(2):  # the second pass sums small residuals, which mends the rounding of the first
-        mean += divide(sum_by_label(weight[:, None] * (x - mean[label]), label, count), mass[:, None])
+    for _ in range(2):  # the second pass sums small residuals, which corrects the rounding of the first
+        mean += safe_divide(sum_by_label(weight[:, None] * (x - mean[label]), label, count), mass[:, None])
     scatter = sum_by_label(weight * squared_norm(x - mean[label]), label, count)
-    return mass, mean, divide(scatter, mass * x.shape[1])
+    return mass, mean, safe_divide(scatter, mass * x.shape[1])
 
 
 class Spread(NamedTuple):
@@ -107,7 +94,11 @@ class Spread(NamedTuple):
 
     likely: Float[Array, " count"]  # where the rows are too few to show one, the largest that they could hide
     least: Float[Array, " count"]  # a Gaussian any narrower would hardly give such rows
-    seen: Float[Array, " count"]  # the rows' own
+
+
+class _TopAxes(NamedTuple):
+    variances: Float[Array, " count"]
+    axes: Float[Array, "count dim"]
 
 
 def widest_spread(
@@ -120,18 +111,18 @@ def widest_spread(
 ) -> Spread:
     """By power iteration on all labels at once. `dim` is the dimension that the rows came from."""
     mass, mean, variance = moments(x, weight, label, count)
-    y, share = x - mean[label], divide(weight, mass[label])
+    y, share = x - mean[label], safe_divide(weight, mass[label])
 
-    def sharpen(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        along = jnp.sum(y * state[1][label], axis=1)
+    def power_step(_: Array, state: _TopAxes) -> _TopAxes:
+        along = jnp.sum(y * state.axes[label], axis=1)
         image = sum_by_label((share * along)[:, None] * y, label, count)
-        return sum_by_label(share * along**2, label, count), normalise(image)
+        return _TopAxes(sum_by_label(share * along**2, label, count), normalise(image))
 
-    steps = jnp.where(mass.any(), 8, 0)
-    top, _ = jax.lax.fori_loop(0, steps, sharpen, (variance, normalise(noise(key, mean.shape) - 0.5)))
-    rows = divide(jnp.ones(()), sum_by_label(share**2, label, count))
-    likely = population_spread(top, variance * x.shape[1] / dim, divide(jnp.asarray(dim), rows))
-    return Spread(likely, root(top) / gaussian_edge(dim, rows), root(top))
+    start = _TopAxes(variance, normalise(hashed_uniform(key, mean.shape) - 0.5))
+    top = jax.lax.fori_loop(0, POWER_STEPS, power_step, start).variances
+    rows = safe_divide(jnp.ones(()), sum_by_label(share**2, label, count))
+    likely = population_spread(top, variance * x.shape[1] / dim, safe_divide(jnp.asarray(dim), rows))
+    return Spread(likely, safe_sqrt(top) / gaussian_edge(dim, rows))
 
 
 def gaussian_edge(dim: ArrayLike, count: Array) -> Array:
@@ -144,10 +135,10 @@ def population_spread(top: Array, bulk: Array, ratio: Array) -> Array:
 
     A variance v among others of size `bulk` shows as v (1 + ratio bulk / (v - bulk)); this solves for v.
     """
-    seen = divide(top, bulk)
+    seen = safe_divide(top, bulk)
     half = (seen + 1 - ratio) / 2
-    spike = jnp.where(seen > (1 + jnp.sqrt(ratio)) ** 2, half + root(half**2 - seen), root(seen))
-    return root(bulk * jnp.maximum(spike, 1))
+    spike = jnp.where(seen > (1 + jnp.sqrt(ratio)) ** 2, half + safe_sqrt(half**2 - seen), safe_sqrt(seen))
+    return safe_sqrt(bulk * jnp.maximum(spike, 1))
 
 
 def chi_square_bound(dim: ArrayLike, log_inv_delta: ArrayLike) -> Array:

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxld._core.linalg import divide, dot, root, rounding
+from jaxld._core.linalg import dot, rounding_error, safe_divide, safe_sqrt
 from jaxld._core.result import Status, first_problem
 from jaxld._core.rows import Rows
 from jaxld._core.sample import FEWEST_INLIERS, Sample
-from jaxld._core.shapes import Shapes, gate
+from jaxld._core.shapes import Shapes, chi_square_cutoff
 from jaxld._core.sharding import replicate
 from jaxld._core.stage import stage
 from jaxld.decode.candidates import Candidates
@@ -83,7 +83,7 @@ def as_candidates(
 ) -> Candidates:
     """In the caller's units, with the status. `unmatched` says whether there are trusted rows that fit no group."""
     frame, entries = sample.frame, reduced.entries
-    errors = rounding(reduced.listed.means)
+    errors = rounding_error(reduced.listed.means)
     too_wide = entries.valid & jnp.isfinite(radii) & (radii - errors > entries.sigmas * tails.widest_radius())
     too_few = sample.sigma is None and alpha * jnp.sum(sample.weight > 0) < FEWEST_INLIERS * sample.weight.sum()
     problems = frame.problems | {
@@ -124,8 +124,8 @@ def _leaf_entries(rows: Rows, sample: Sample, forest: Forest, unexplained: Float
         sigmas=leaves.sigma,
         support=jax.lax.map(weigh, leaves.member, batch_size=32),
         valid=forest.real,
-        spreads=root(total_variance / frame.dim),
-        thresholds=root(gate(dim) * total_variance / dim),
+        spreads=safe_sqrt(total_variance / frame.dim),
+        thresholds=safe_sqrt(chi_square_cutoff(dim) * total_variance / dim),
         shape=SPHERE,
     )
 
@@ -141,4 +141,4 @@ def _average_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     means, member, x, weight = primals
     marks = jnp.unpackbits(member, axis=1, count=len(x)).astype(x.dtype)
     moved = dot(marks * weight, tangents[2]) + dot(marks * tangents[3], x) - dot(marks, tangents[3])[:, None] * means
-    return means, moved * divide(jnp.ones(()), dot(marks, weight))[:, None]
+    return means, moved * safe_divide(jnp.ones(()), dot(marks, weight))[:, None]

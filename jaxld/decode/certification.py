@@ -95,7 +95,7 @@ def _as_list(centres: Float[Array, "k dim"], sample: Sample) -> tuple[Listed, Bo
 def _certificate(radii: Float[Array, " k"], finite: Bool[Array, ""], sample: Sample, forest: Forest) -> Certificate:
     frame = sample.frame
     problems = frame.problems | {
-        Status.BAD_ARGUMENT: ~frame.sound | ~finite,
+        Status.BAD_ARGUMENT: ~frame.valid_arguments | ~finite,
         Status.NO_GROUP: forest.count == 0,
         Status.OUT_OF_STEPS: ~forest.complete,
     }

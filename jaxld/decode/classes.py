@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxld._core.keys import Draw
-from jaxld._core.linalg import root
+from jaxld._core.linalg import safe_sqrt
 from jaxld._core.sample import Sample, draw
 from jaxld._core.stage import stage
 from jaxld._core.stats import widest_spread
@@ -30,12 +30,14 @@ def measure_classes(sample: Sample, found: Found, alpha: ArrayLike, key: PRNGKey
     (means, variances, mass), slots = found.averages, len(found.averages.mass)
     index, weight, label = _labelled_rows(sample, found, key)
     seen = widest_spread(sample.x[index], weight, label, slots, sample.frame.dim, key)
-    spreads = jnp.maximum(jnp.maximum(seen.likely, root(jax.lax.stop_gradient(variances))), 1e-12)
+    spreads = jnp.maximum(jnp.maximum(seen.likely, safe_sqrt(jax.lax.stop_gradient(variances))), 1e-12)
     valid = mass >= HEAVY * alpha
     if sample.sigma is not None:  # few rows in many columns cannot show that a group is tight, only that it is not
         valid &= (spreads <= TIGHT * sample.sigma) | (seen.least <= sample.sigma)
 
-    entries = Entries.of(means, spreads, mass, valid, root(variances), found.components.thresholds, jnp.arange(slots))
+    entries = Entries.of(
+        means, spreads, mass, valid, safe_sqrt(variances), found.components.thresholds, jnp.arange(slots)
+    )
     explained = jnp.append(valid, False)[label]
     unexplained = jnp.zeros(len(sample.x)).at[index].max(jnp.where(explained, 0, weight))
     return Classes(entries, jnp.where(valid, spreads, jnp.inf), unexplained)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxld._core.linalg import Anchored, squared_distances
-from jaxld._core.noise import choose
+from jaxld._core.noise import choose_rows
 from jaxld._core.sample import Sample
 from jaxld._core.stage import bucket, stage
 from jaxld.multifilter.spectral import MAX_GUESSES
@@ -34,7 +34,7 @@ def guess_sigmas(
 
 @stage("probes")
 def _guess(sample: Sample, share: ArrayLike, key: PRNGKeyArray, known: Array | None, probes: int) -> Array:
-    index = choose(sample.weight, probes, key, 1)
+    index = choose_rows(sample.weight, probes, key, 1)
     x, grid = sample.x[index], RATIO ** jnp.arange(-GRID, GRID + 1.0)
     variances = squared_distances(x, Anchored.at(x[0], x)) / (2 * sample.frame.dim)
     places = jnp.clip(jnp.ceil(jnp.log(variances) / jnp.log(RATIO**2)), -GRID, GRID).astype(int) + GRID
@@ -61,7 +61,7 @@ def _votes(
 
 
 def _cover(spreads: Float[Array, " spreads"], count: int) -> Float[Array, " count"]:
-    """The fewest guesses such that each finite spread has one at most `RATIO` times above it. The last covers the rest."""
+    """Guesses such that each finite spread has one at most `RATIO` times above it. The last covers the rest."""
 
     def next_guess(left: Array, turn: Array) -> tuple[Array, Array]:
         covered = jnp.isfinite(left) & ((left <= RATIO * left.min()) | (turn == count - 1))

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from jaxld._core.linalg import divide, dot, root
+from jaxld._core.linalg import dot, safe_divide, safe_sqrt
 from jaxld._core.rows import Rows
-from jaxld._core.shapes import gate
+from jaxld._core.shapes import chi_square_cutoff
 from jaxld._core.stage import stage
 from jaxld._core.stats import effective_count
 from jaxld.decode.reduction import SPHERE, Entries
@@ -46,13 +46,13 @@ def with_hidden_spheres(
     # A light class that is too wide to be listed has no entry to duplicate, so its sphere need not do as well as it.
     members, replaceable = jax.nn.sigmoid(spheres.log_odds) * batch.weight, ~entries.valid[found.label]
     losses = -class_mass * jnp.log1p(-part) * jnp.where(replaceable & (part > 0.5), 0.5, 1)
-    loss = divide(dot(members, losses), members.sum(1))
+    loss = safe_divide(dot(members, losses), members.sum(1))
     costs = jnp.where(spheres.held >= HEAVY * alpha, loss + (dim + 1) / effective_count(batch.weight), jnp.inf)
     taken = _forward_selection(spheres, batch.weight, costs, min(seeds // 4 + 1, MOST_SPHERES))
 
     means, spreads, support = batch.averages(rows, jax.nn.sigmoid(spheres.log_odds[taken]))
-    sigmas = root(spheres.variances[taken])
-    thresholds = sigmas * jnp.sqrt(gate(dim))
+    sigmas = safe_sqrt(spheres.variances[taken])
+    thresholds = sigmas * jnp.sqrt(chi_square_cutoff(dim))
     return entries.followed_by(Entries.of(means, sigmas, support, taken >= 0, spreads, thresholds, SPHERE))
 
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxld._core.linalg import dot, root, rounding, squared_norm
+from jaxld._core.linalg import dot, rounding_error, safe_sqrt, squared_norm
 from jaxld._core.stage import bucket, stage
 from jaxld.decode.voronoi import Balls, voronoi_balls
 from jaxld.decode.worklist import Forest, Problem
@@ -61,14 +61,14 @@ def _radii(listed: Listed, problem: Problem, forest: Forest, cells: int, batch_s
     if not problem.tails.heavy:
         start = _Progress(radii, waiting=is_group & (radii > 0))
         radii = jax.lax.while_loop(lambda state: state.waiting.any(), shrink_at_least_guess, start).radii
-    return jnp.where(radii > 0, radii + rounding(means), jnp.inf)
+    return jnp.where(radii > 0, radii + rounding_error(means), jnp.inf)
 
 
 def bounds_from_balls(balls: Balls, means: Float[Array, "k dim"], valid: Bool[Array, " k"]) -> Float[Array, " k"]:
     """Each candidate's largest bound over the balls in which it could be the nearest; else zero."""
     centres = jnp.pad(balls.centres, ((0, 0), (0, means.shape[1] - balls.centres.shape[1])))
-    gaps = jnp.where(valid, root(squared_norm(centres[:, None] - means)), jnp.inf)
-    radii = balls.radii[:, None] + rounding(centres)[:, None]
+    gaps = jnp.where(valid, safe_sqrt(squared_norm(centres[:, None] - means)), jnp.inf)
+    radii = balls.radii[:, None] + rounding_error(centres)[:, None]
     bounds = gaps.min(1, keepdims=True) + radii
     return jnp.where((1 - 1e-5) * gaps - radii > bounds, 0, bounds).max(0)
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxld._core.linalg import root, squared_norm
+from jaxld._core.linalg import safe_sqrt, squared_norm
 from jaxld._core.result import heaviest_first
 from jaxld.decode.worklist import Forest
 
@@ -72,9 +72,9 @@ def leaves_to_keep(
 ) -> Bool[Array, " leaves"]:
     """The leaves whose own means should join the list `means`, the widest and farthest first.
 
-    A leaf matters if the list has not `explained` its rows, or if it bears on the radii of entries with its sigma. It is
-    then left out only if an entry of about its sigma is near. Any other leaf is left out if any entry is within twice
-    its radius, as in the paper. Past `limit` entries, a leaf is let in only if its ball holds no candidate.
+    A leaf matters if the list has not `explained` its rows, or if it bears on the radii of entries with its sigma. It
+    is then left out only if an entry of about its sigma is near. Any other leaf is left out if any entry is within
+    twice its radius, as in the paper. Past `limit` entries, a leaf is let in only if its ball holds no candidate.
     """
     leaves = forest.leaves
     matters = ~explained | jnp.any(valid[:, None] & (sigmas[:, None] == leaves.sigma), axis=0)
@@ -82,7 +82,7 @@ def leaves_to_keep(
 
     def gaps_to(mean: Array, sigma: Array, exists: ArrayLike = True) -> Float[Array, " leaves"]:
         stands_in = exists & (~matters | ((leaves.sigma <= sigma) & (sigma <= WIDER * leaves.sigma)))
-        return jnp.where(stands_in, root(squared_norm(leaves.mean - mean)), jnp.inf)
+        return jnp.where(stands_in, safe_sqrt(squared_norm(leaves.mean - mean)), jnp.inf)
 
     def wanted(state: _Reduction) -> Bool[Array, " leaves"]:
         has_room = valid.sum() + state.kept.sum() < limit

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxld._core.linalg import divide, dot, normalise, root, squared_norm
+from jaxld._core.linalg import dot, normalise, safe_divide, safe_sqrt, squared_norm
 from jaxld._core.stats import chi_square_bound
 
 STRAY = 4  # median distances from the trusted rows' median; even on a line, a Gaussian's row is that far once in 140
@@ -25,7 +25,7 @@ class Trusted(NamedTuple):
     def of(cls, x: Float[Array, "rows dim"], used: Bool[Array, " rows"]) -> "Trusted":
         count, pivot = used.sum(dtype=x.dtype), x[jnp.argmax(used)]
         offsets = jnp.where(used[:, None], x - pivot, 0)
-        shift = divide(offsets.sum(0), count)
+        shift = safe_divide(offsets.sum(0), count)
         return cls(count, pivot + shift, jnp.sum(jnp.where(used, squared_norm(offsets - shift), 0)))
 
 
@@ -48,7 +48,7 @@ def choose(
     trusted = Trusted.of(x, used)
     nearest = jnp.argmin(jnp.where(valid, squared_norm(means - trusted.mean), jnp.inf))
     gaps, offsets = means - means[nearest], jnp.where(used[:, None], x - trusted.mean, 0)
-    noise = divide(squared_norm(dot(normalise(gaps), offsets.T)), trusted.rows * (trusted.rows - 1))
+    noise = safe_divide(squared_norm(dot(normalise(gaps), offsets.T)), trusted.rows * (trusted.rows - 1))
     tied = valid & (squared_norm(gaps) <= TIED**2 * noise)
     best = jnp.argmax(jnp.where(tied, jnp.sum(scores, axis=1, where=used), -jnp.inf))
     return jnp.where(tied[best], best, nearest)
@@ -78,14 +78,14 @@ def error_bound(
     overall = noise * jnp.sqrt(jnp.where(heavy, dim / chance, chi_square_bound(dim, -jnp.log(chance))))
     overall = jnp.where(heavy | (count < 2), overall, jnp.minimum(overall, _by_scatter(trusted, sigmas, chance)))
 
-    squares, gaps = squared_norm(means - trusted.mean), root(squared_norm(means - means[chosen]))
-    distance = root(squares)
+    squares, gaps = squared_norm(means - trusted.mean), safe_sqrt(squared_norm(means - means[chosen]))
+    distance = safe_sqrt(squares)
     # How much larger the true mean's squared distance can be from the chosen candidate than from candidate i.
     excess = squares[chosen] - squares + 2 * (jnp.minimum(along, overall) if fresh else overall) * gaps
     excess += 8 * jnp.finfo(means.dtype).eps * (squares[chosen] + squares)
     # The ball that holds the mean is the nearest among those of its sigma or more.
     possible &= (distance <= radii + overall) & ((excess >= 0) | (sigmas[chosen] < sigmas))
-    bounds = jnp.minimum(jnp.minimum(root(radii**2 + excess), radii + gaps), distance[chosen] + overall)
+    bounds = jnp.minimum(jnp.minimum(safe_sqrt(radii**2 + excess), radii + gaps), distance[chosen] + overall)
     by_list = jnp.where(possible.any(), jnp.max(jnp.where(possible, bounds, 0)), jnp.inf)
 
     # A Student bound that holds for every covariance, and so needs neither a sigma nor the list.

@@ -1,7 +1,7 @@
 """Refine rough hypotheses into spherical Gaussians, by EM against a background.
 
-A leaf of the tree confines a mean only roughly. So each leaf, and each of some random rows, the seeds, starts one sphere
-at its own guess of sigma. Each is fitted against the same background, so they are all fitted at once.
+A leaf of the tree confines a mean only roughly. So each leaf, and each of some random rows, the seeds, starts one
+sphere at its own guess of sigma. Each sphere is fitted against the same background, so they are all fitted at once.
 """
 
 import math
@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from jaxld._core.linalg import Anchored, divide, dot, rounding, squared_distances
-from jaxld._core.noise import choose
-from jaxld._core.shapes import gate
+from jaxld._core.linalg import Anchored, dot, rounding_error, safe_divide, squared_distances
+from jaxld._core.noise import choose_rows
+from jaxld._core.shapes import chi_square_cutoff
 from jaxld._core.stage import bucket
 from jaxld.decode.worklist import Forest
 
@@ -52,7 +52,7 @@ def refine(
     key: PRNGKeyArray,
 ) -> Spheres:
     """Spheres from so many `seeds`, and from up to half as many leaves. None is wider than the largest guess."""
-    dim, edge, points = background.dim, gate(background.dim, EDGE), x[choose(weight, seeds, key, 2)]
+    dim, edge, points = background.dim, chi_square_cutoff(background.dim, EDGE), x[choose_rows(weight, seeds, key, 2)]
     rows, widest = Anchored.at(points[0], x), jnp.max(guesses, where=jnp.isfinite(guesses), initial=0)
 
     def em_step(_: Array, spheres: Spheres) -> Spheres:
@@ -66,8 +66,8 @@ def refine(
         held = jnp.where(scaled <= edge, weight, 0).sum(1)
 
         members = jax.nn.sigmoid(log_odds) * weight
-        shares = divide(members, members.sum(1, keepdims=True))
-        variances = (jnp.sum(shares * squares, axis=1) + rounding(centres) ** 2 + 1e-24) / dim
+        shares = safe_divide(members, members.sum(1, keepdims=True))
+        variances = (jnp.sum(shares * squares, axis=1) + rounding_error(centres) ** 2 + 1e-24) / dim
         return Spheres(dot(shares, x), jnp.minimum(variances, widest**2), log_odds, held)
 
     centres, sigmas = _neighbourhoods(points, rows, weight, guesses, alpha, dim)
@@ -81,7 +81,7 @@ def refine(
 def _neighbourhoods(
     seeds: Float[Array, "seeds dim"], rows: Anchored, weight: Array, guesses: Array, alpha: ArrayLike, dim: Array
 ) -> tuple[Float[Array, "seeds dim"], Float[Array, " seeds"]]:
-    """The mean of the rows within a pair distance of each seed, at the least guess for which they are a quarter of a group.
+    """The mean of the rows within a pair distance of each seed, at the least guess that makes them alpha / 4.
 
     In many columns a sphere about the seed itself would hold no other row.
     """
@@ -90,4 +90,4 @@ def _neighbourhoods(
     widest = jnp.max(guesses, where=jnp.isfinite(guesses), initial=0)
     sigmas = jnp.min(jnp.where(held >= alpha / 4, jnp.minimum(guesses, widest)[:, None], widest), axis=0)
     members = jnp.where(variances <= sigmas[:, None] ** 2, weight, 0)
-    return dot(divide(members, members.sum(1, keepdims=True)), rows.points), sigmas
+    return dot(safe_divide(members, members.sum(1, keepdims=True)), rows.points), sigmas

@@ -12,11 +12,12 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxld._core.blocks import sum_by_label
 from jaxld._core.linalg import HUGE, dot, squared_norm
+from jaxld._core.quantiles import quantile
 from jaxld._core.rows import Rows
 from jaxld._core.sample import Sample
-from jaxld._core.shapes import gate
+from jaxld._core.shapes import chi_square_cutoff
 from jaxld._core.stage import stage
-from jaxld._core.stats import average, quantile, squares_from
+from jaxld._core.stats import average, squares_from
 from jaxld.decode.reduction import Entries
 from jaxld.decode.selection import Trusted, without_strays
 from jaxld.search import Found
@@ -47,7 +48,9 @@ def with_trusted_group(
     as_near = squared_norm(centre - entries.means[best]) <= squared_norm(centre - mean) + frame.dim * spread**2 / count
     # The trusted rows fit no group if they are beyond the reach of the nearest rows, and those are beyond theirs.
     spread = jnp.maximum(spread, 1e-6 * jnp.abs(centre).max())
-    unmatched = squared_norm(centre - mean) > gate(frame.dim) * jnp.maximum(scatter / (count * frame.dim), spread**2)
+    unmatched = squared_norm(centre - mean) > chi_square_cutoff(frame.dim) * jnp.maximum(
+        scatter / (count * frame.dim), spread**2
+    )
     agrees = entries.valid[best] & (held[best] > held.sum() / 2) & as_near & ~unmatched
 
     entries = dataclasses.replace(entries, trusted=agrees & (jnp.arange(len(entries.valid)) == best))

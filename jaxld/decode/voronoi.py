@@ -20,7 +20,7 @@ from scipy.special import expit, ndtri
 
 from jaxld._core.blocks import sum_by_label
 from jaxld._core.keys import Draw
-from jaxld._core.linalg import Anchored, dot, root, squared_norm
+from jaxld._core.linalg import Anchored, dot, safe_sqrt, squared_norm
 from jaxld._core.sample import draw
 from jaxld._core.stats import chi_square_bound
 from jaxld.decode.worklist import Problem
@@ -58,7 +58,7 @@ def voronoi_balls(
 ) -> Balls:
     """In the rows' units. The `usable` centres may be any, and the better ones should come first."""
     x, weight, tails, key = problem
-    gaps = root(squared_norm(centres[:, None] - centres))
+    gaps = safe_sqrt(squared_norm(centres[:, None] - centres))
     usable &= ~jnp.tril(usable & (gaps < APART * sigma), -1).any(1)
     order, count = jax.lax.top_k(usable.astype(float), len(usable))[1], usable.sum()
     centres, gaps = centres[order], gaps[order][:, order]
@@ -103,7 +103,9 @@ def _is_sparse(
     batch, tested = Anchored.at(pivot, x[index]), tested & (weight > 0)
     # Each other inlier is this near to a usual one with probability 1/2 or more. Chernoff's bound covers them all.
     limit, expected = (tails.dim + _usual_square(tails)) * sigma**2, (tails.mass - weight.max()) / 2
-    enough = expected - root(2 * (tails.surprise + jnp.log(tails.rows)) * expected * batch_weight.max(initial=step))
+    enough = expected - safe_sqrt(
+        2 * (tails.surprise + jnp.log(tails.rows)) * expected * batch_weight.max(initial=step)
+    )
     queue = jnp.nonzero(tested, size=len(x) + BLOCK, fill_value=len(x))[0]
 
     def test_block(number: Array, sparse: Array) -> Array:

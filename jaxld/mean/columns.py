@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxld._core.keys import Draw
-from jaxld._core.linalg import divide
+from jaxld._core.linalg import safe_divide
+from jaxld._core.quantiles import weighted_quantiles
 from jaxld._core.sample import draw
-from jaxld.mean.quantiles import weighted_quantiles
 
 SAMPLE = 4096  # rows; junk of weight 0.47 is a majority of such a sample once in 5,000 times
 MAD_TO_SIGMA = 1.4826
@@ -31,7 +31,7 @@ def measure_columns(
     """`least` is a share of the rows that the inliers certainly reach."""
     if len(x) > SAMPLE:
         index, weight, _ = draw(shares, SAMPLE, key, Draw.SAMPLE)
-        x, shares = x[index], divide(weight, weight.sum())
+        x, shares = x[index], safe_divide(weight, weight.sum())
     medians = weighted_quantiles(x, shares, 0.5)
     deviations = jnp.where(shares[:, None] > 0, jnp.abs(x - medians), 0)
     tied = jnp.sum(jnp.where((x == medians) | (x == 0), shares[:, None], 0), axis=0)
@@ -56,5 +56,5 @@ def column_units(scales: Float[Array, " dim"]) -> Float[Array, " dim"]:
     Where the columns do share a unit, as an embedding's do, the wide ones matter most. Standardising would hide that.
     """
     varies = scales > 0
-    common = jnp.exp(divide(jnp.log(jnp.where(varies, scales, 1)).sum(), varies.sum(dtype=float)))
+    common = jnp.exp(safe_divide(jnp.log(jnp.where(varies, scales, 1)).sum(), varies.sum(dtype=float)))
     return jnp.where(varies, jnp.clip(common, scales / SAME_UNIT, scales * SAME_UNIT), common)

@@ -6,7 +6,7 @@ Both come from the eigenvalues of the covariance or of the Gram matrix, whicheve
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxld._core.linalg import divide, dot, root, top_eigenpairs
+from jaxld._core.linalg import dot, safe_divide, safe_sqrt, top_eigenpairs
 from jaxld._core.shapes import Shapes
 from jaxld._core.stats import covariance, effective_count
 from jaxld.mean.projections import RIDGE, shrinkage
@@ -21,15 +21,15 @@ def principal_components(
         return top_eigenpairs(covariance(offsets, shares, jnp.zeros(dim))[1], dim)
     scaled = offsets * jnp.sqrt(shares)[:, None]
     variances, mixes = top_eigenpairs(dot(scaled, scaled.T), count)
-    return variances, divide(dot(mixes, scaled), root(variances)[:, None])
+    return variances, safe_divide(dot(mixes, scaled), safe_sqrt(variances)[:, None])
 
 
 def shrunk_covariance(
     offsets: Float[Array, "rows dim"], shares: Float[Array, " rows"], units: Float[Array, " dim"], dim: Array
 ) -> Shapes:
     """The covariance of rows that are centred and in `units`, with its correlations shrunk towards zero."""
-    deviations = root(dot(shares, offsets**2))
-    variances, axes = principal_components(divide(offsets, deviations), shares)
+    deviations = safe_sqrt(dot(shares, offsets**2))
+    variances, axes = principal_components(safe_divide(offsets, deviations), shares)
     # Axes whose variance is lost in rounding, such as those of padding, are left out of the basis.
     rounding = RIDGE * variances[0]
     resolved = variances > rounding

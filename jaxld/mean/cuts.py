@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxld._core.blocks import sum_by_label
-from jaxld._core.linalg import divide, dot, root
+from jaxld._core.linalg import dot, safe_divide, safe_sqrt
 from jaxld._core.log_concavity import BINS, deepest_dip
 from jaxld.mean.projections import Projections
 
@@ -35,8 +35,8 @@ class Cut(NamedTuple):
 def find_cut(projections: Projections, shares: Float[Array, " rows"], count: Array, least: ArrayLike) -> Cut:
     """The best cut that keeps a share `least` or more. `count` is the effective number of rows."""
     centred = jnp.where(shares > 0, projections.values - dot(projections.values, shares)[:, None], 0)
-    half_range = jnp.minimum(jnp.abs(centred).max(1), RANGE * root(dot(centred**2, shares)))
-    bins_per_unit = divide(jnp.asarray((BINS - 1) / 2), half_range)
+    half_range = jnp.minimum(jnp.abs(centred).max(1), RANGE * safe_sqrt(dot(centred**2, shares)))
+    bins_per_unit = safe_divide(jnp.asarray((BINS - 1) / 2), half_range)
     places = jnp.clip(centred * bins_per_unit[:, None] + (BINS - 1) / 2, 0, BINS - 1)
     bandwidths = jnp.maximum(projections.bandwidths * bins_per_unit, LEAST_BANDWIDTH)
     counts = count * _smoothed_histograms(places, shares, bandwidths)

@@ -15,7 +15,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxld._core.arguments import check_eps, check_sigma
 from jaxld._core.keys import own_key
-from jaxld._core.linalg import HUGE, divide, dot, root, squared_norm
+from jaxld._core.linalg import HUGE, dot, safe_divide, safe_sqrt, squared_norm
 from jaxld._core.new_rows import for_each_row, rows_like
 from jaxld._core.padding import crop, pad_table
 from jaxld._core.result import Result, Status, column_names, first_problem, warn_unless_ok, with_fields
@@ -83,7 +83,7 @@ def _distances(model: tuple[Array, Array, Shapes | None], x: Float[Array, "rows 
     limit = jax.lax.stop_gradient(HUGE * (sigma if shapes is None else shapes.units))  # whitening must not overflow
     y = jnp.where(finite[:, None], jnp.clip(x - mean, -limit, limit), 0)
     y = y / sigma if shapes is None else shapes.take(0).whiten(y)
-    return jnp.where(finite, root(squared_norm(jnp.clip(y, -HUGE, HUGE))), jnp.inf)
+    return jnp.where(finite, safe_sqrt(squared_norm(jnp.clip(y, -HUGE, HUGE))), jnp.inf)
 
 
 @on_any_mesh
@@ -125,14 +125,17 @@ def _estimate(rows: Rows, eps: ArrayLike, sigma: ArrayLike | None, key: PRNGKeyA
     problems = _input_problems(fixed_x, fixed_weight, eps, sigma, dim)
 
     # Unusable rows count towards eps, and the filter is given what is left of it.
-    given = divide(jnp.where(usable, fixed_weight, 0), fixed_weight.sum())
+    given = safe_divide(jnp.where(usable, fixed_weight, 0), fixed_weight.sum())
     usable_share = given.sum()
-    shares, eps_left = divide(given, usable_share), jnp.maximum(1 - divide(jnp.asarray(1 - eps), usable_share), 0)
+    shares, eps_left = (
+        safe_divide(given, usable_share),
+        jnp.maximum(1 - safe_divide(jnp.asarray(1 - eps), usable_share), 0),
+    )
     filtered = filter_rows(jnp.where(usable[:, None], fixed_x, 0), shares, eps_left, sigma, dim, key)
 
     fractions = filtered.fractions
     kept = jnp.where(fractions > 0, weight, 0) * fractions
-    row_weights = divide(kept, kept.sum())
+    row_weights = safe_divide(kept, kept.sum())
     # Offsets from the medians keep their precision, whatever the rows' own magnitude.
     offsets = jnp.where(fractions[:, None] > 0, rows.x - filtered.medians, 0) / filtered.units
     shift = dot(row_weights, offsets)
@@ -148,13 +151,15 @@ def _estimate(rows: Rows, eps: ArrayLike, sigma: ArrayLike | None, key: PRNGKeyA
     if sigma is None:
         estimate = population_spread(variance, jax.lax.stop_gradient(total_variance) / dim, dim / count)
         bound, too_wide = sigma_bound(estimate, count), False
-        reported = unit * estimate * _relative_change(root(total_variance))
+        reported = unit * estimate * _relative_change(safe_sqrt(total_variance))
         shapes = shrunk_covariance(jax.lax.stop_gradient(offsets - shift), fixed_shares, filtered.units, dim)
     else:
         bound, reported, shapes = sigma / unit, jnp.asarray(sigma, float), None
         too_wide = ~(variance <= (2 * bound * gaussian_edge(dim, count)) ** 2)
 
-    distances = root(squared_norm(jnp.clip(jnp.where(usable[:, None], fixed_x - fixed_mean, 0) / unit, -HUGE, HUGE)))
+    distances = safe_sqrt(
+        squared_norm(jnp.clip(jnp.where(usable[:, None], fixed_x - fixed_mean, 0) / unit, -HUGE, HUGE))
+    )
     radius = unit * mean_radius(distances, given, given * fractions, variance, eps, bound, dim)
     radius += 4 * jnp.finfo(mean.dtype).eps * jnp.sqrt(dim) * jnp.abs(fixed_mean).max()  # the mean's rounding
     unbounded = problems[Status.BAD_ARGUMENT] | problems[Status.TOO_FEW_ROWS] | jnp.isnan(radius)
@@ -166,13 +171,13 @@ def _input_problems(
     x: Float[Array, "rows dim"], weight: Float[Array, " rows"], eps: ArrayLike, sigma: ArrayLike | None, dim: ArrayLike
 ) -> dict[Status, Bool[Array, ""]]:
     """What is wrong before any row is filtered. Traced arguments can only be checked here."""
-    sound = jnp.all((weight >= 0) & jnp.isfinite(weight)) & (weight.max() > 0)
+    is_valid = jnp.all((weight >= 0) & jnp.isfinite(weight)) & (weight.max() > 0)
     if sigma is not None:
-        sound &= jnp.isfinite(sigma) & jnp.greater(sigma, 0)
-    shares = divide(weight, weight.sum())
+        is_valid &= jnp.isfinite(sigma) & jnp.greater(sigma, 0)
+    shares = safe_divide(weight, weight.sum())
     complete = jnp.where(jnp.isfinite(x).all(1), shares, 0)
     return {
-        Status.BAD_ARGUMENT: ~sound,
+        Status.BAD_ARGUMENT: ~is_valid,
         Status.MISSING_VALUES: (complete.sum() < NEARLY_ALL * (1 - eps)) | too_many_incomplete(x, shares, dim),
         Status.TOO_FEW_ROWS: (jnp.sum(complete > 0) * (1 - eps) < FEWEST_INLIERS) & (sigma is None),
     }
@@ -180,4 +185,4 @@ def _input_problems(
 
 def _relative_change(value: Float[Array, ""]) -> Float[Array, ""]:
     """1, with the derivative of the logarithm of `value`."""
-    return jnp.where(value > 0, divide(value, jax.lax.stop_gradient(value)), 1)
+    return jnp.where(value > 0, safe_divide(value, jax.lax.stop_gradient(value)), 1)

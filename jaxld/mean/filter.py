@@ -14,11 +14,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from jaxld._core.linalg import HUGE, divide, dot, root, squared_norm
+from jaxld._core.linalg import HUGE, dot, safe_divide, safe_sqrt, squared_norm
+from jaxld._core.quantiles import weighted_quantiles
 from jaxld.mean.columns import column_units, measure_columns
 from jaxld.mean.moments import points_with_gram
 from jaxld.mean.projections import supports_pursuit
-from jaxld.mean.quantiles import weighted_quantiles
 from jaxld.mean.spectral import Limits, least_after_cut, spectral_filter
 
 FENCE = 40  # quartile spreads beyond the median distance; an exponential passes it once in 10,000 rows
@@ -57,7 +57,7 @@ def filter_rows(
     else:
         bandwidths = jnp.minimum(bandwidths, 1)
 
-    typical, near = _within_fence(root(squared_norm(offsets)), shares, dim)
+    typical, near = _within_fence(safe_sqrt(squared_norm(offsets)), shares, dim)
     weight = jnp.where(near, shares, 0)
     points, bandwidths = jnp.where(weight[:, None] > 0, offsets / typical, 0), bandwidths / typical
     if x.shape[1] > len(x):
@@ -70,7 +70,7 @@ def filter_rows(
         limits = Limits(1 - least, least_after_trim=least, least_after_cut=least, variance=(edge / typical) ** 2)
     pursuit_dim = dim if sigma is None and supports_pursuit(*x.shape) else None
     end = spectral_filter(points, weight, count, limits, bandwidths=bandwidths, pursuit_dim=pursuit_dim)
-    fractions = jnp.clip((divide(end.weight, shares) - ROUNDED) / (1 - 2 * ROUNDED), 0, 1)
+    fractions = jnp.clip((safe_divide(end.weight, shares) - ROUNDED) / (1 - 2 * ROUNDED), 0, 1)
     return Filtered(fractions, columns.medians, units, end.heavy_group | (weight.sum() < least))
 
 

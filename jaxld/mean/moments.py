@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxld._core.linalg import divide, dot, root, squared_norm, top_eigenpairs
+from jaxld._core.linalg import dot, safe_divide, safe_sqrt, squared_norm, top_eigenpairs
 
 SQUARINGS = 2  # the fourth power weighs a direction of twice the variance 16 times as much
 
@@ -28,7 +28,7 @@ def moments_of(points: Float[Array, "rows dim"], shares: Float[Array, " rows"]) 
     power = covariance = dot(offsets.T * shares, offsets)
     for _ in range(SQUARINGS):
         power = dot(power, power)
-    power = divide(power, jnp.trace(power))
+    power = safe_divide(power, jnp.trace(power))
     scores = jnp.sum(dot(offsets, power) * offsets, axis=1)
     # The power iteration starts from the side on which the rows of high score lie.
     return Moments(shares, offsets, covariance, power, scores, dot(power, dot(shares * scores, offsets)))
@@ -36,11 +36,13 @@ def moments_of(points: Float[Array, "rows dim"], shares: Float[Array, " rows"]) 
 
 def leading_variance(moments: Moments) -> Float[Array, ""]:
     """A lower bound on the largest variance. The scores show many wide directions, and `direction` a single one."""
-    along = divide(dot(moments.direction, dot(moments.covariance, moments.direction)), squared_norm(moments.direction))
+    along = safe_divide(
+        dot(moments.direction, dot(moments.covariance, moments.direction)), squared_norm(moments.direction)
+    )
     return jnp.maximum(along, dot(moments.shares, moments.scores))
 
 
 def points_with_gram(gram: Float[Array, "rows rows"]) -> Float[Array, "rows rows"]:
     """Points with these inner products. They stand in for rows that have more columns than there are rows."""
     values, vectors = top_eigenpairs(gram, len(gram))
-    return vectors.T * root(values)
+    return vectors.T * safe_sqrt(values)

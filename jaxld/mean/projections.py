@@ -16,7 +16,7 @@ import numpy as np
 from jax.scipy.linalg import cho_factor, cho_solve
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxld._core.linalg import divide, dot, factorise, normalise, root
+from jaxld._core.linalg import dot, factorise, normalise, safe_divide, safe_sqrt
 from jaxld.mean.moments import Moments
 
 COLUMN_STARTS = 7  # the pursuit starts from so many columns, and from the leading direction
@@ -33,9 +33,9 @@ class Projections(NamedTuple):
 
 def spectral_projections(moments: Moments, bandwidths: Float[Array, " dim"]) -> Projections:
     """The distance within the directions of large variance, and the coordinate along one such direction."""
-    values = jnp.stack([root(moments.scores), dot(moments.offsets, moments.direction)])
+    values = jnp.stack([safe_sqrt(moments.scores), dot(moments.offsets, moments.direction)])
     column_weights = jnp.stack([jnp.diag(moments.power), moments.direction**2])
-    return Projections(values, root(dot(column_weights, bandwidths**2)), np.array([True, False]))
+    return Projections(values, safe_sqrt(dot(column_weights, bandwidths**2)), np.array([True, False]))
 
 
 def supports_pursuit(count: Any, dim: Any) -> Any:
@@ -56,11 +56,11 @@ def pursued_projections(
     ridge = jnp.where(variances > 0, shrinkage(count, dim) * variances, 1)
     covariance = moments.covariance + jnp.diag(bandwidths**2 + ridge)
     precision = factorise(lambda matrix: cho_solve(cho_factor(matrix), jnp.eye(len(matrix))), covariance)
-    mahalanobis = root(jnp.sum(dot(moments.offsets, precision) * moments.offsets, axis=1))
+    mahalanobis = safe_sqrt(jnp.sum(dot(moments.offsets, precision) * moments.offsets, axis=1))
 
     def pursue(_: Array, directions: Array) -> Array:
-        deviations = root(jnp.sum(dot(directions, covariance) * directions, axis=1, keepdims=True))
-        along = dot(divide(directions, deviations), moments.offsets.T)
+        deviations = safe_sqrt(jnp.sum(dot(directions, covariance) * directions, axis=1, keepdims=True))
+        along = dot(safe_divide(directions, deviations), moments.offsets.T)
         variance, skewness, kurtosis = (cumulant[:, None] for cumulant in _cumulants(along, moments.shares))
         # The gradient of skewness^2 / 6 + kurtosis^2 / 24 is the regression of these values on the rows.
         targets = skewness * along**2 + kurtosis / 3 * (along**3 - 3 * variance * along)
@@ -72,12 +72,12 @@ def pursued_projections(
     values = jnp.vstack([mahalanobis, dot(directions, moments.offsets.T)])
     noise_variances = jnp.append(jnp.max(jnp.diag(precision) * bandwidths**2), dot(directions**2, bandwidths**2))
     values = jnp.where(supports_pursuit(count, dim), values, 0)
-    return Projections(values, root(noise_variances), np.arange(len(values)) == 0)
+    return Projections(values, safe_sqrt(noise_variances), np.arange(len(values)) == 0)
 
 
 def _most_bimodal_columns(moments: Moments, variances: Float[Array, " dim"]) -> Float[Array, "starts dim"]:
     """Their unit vectors, by Sarle's coefficient. It is 1/3 for a Gaussian, and 1 for any two point masses."""
-    _, skewness, kurtosis = _cumulants(divide(moments.offsets, root(variances)).T, moments.shares)
+    _, skewness, kurtosis = _cumulants(safe_divide(moments.offsets, safe_sqrt(variances)).T, moments.shares)
     bimodality = jnp.where(variances > 0, (skewness**2 + 1) / (kurtosis + 3), 0)
     return jax.nn.one_hot(jax.lax.top_k(bimodality, min(COLUMN_STARTS, len(variances)))[1], len(variances))
 

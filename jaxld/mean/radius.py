@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxld._core.linalg import HUGE
+from jaxld._core.quantiles import quantile
 from jaxld._core.stats import chi_square_bound, subset_mean_bound
-from jaxld.mean.quantiles import weighted_quantiles
 
 LOG_ODDS = math.log(2 / 1e-3)  # two events share the failure probability: the inliers' norms, and their parts' means
 ROUNDING = 1e-3  # of a sum of weights
@@ -40,7 +40,7 @@ def mean_radius(
     """
     inliers = (1 - eps) * (1 - ROUNDING)
     # More than the junk's weight lies within `anchor`, so some inlier does, and all are within a diameter of it.
-    anchor = weighted_quantiles(distances[:, None], given, 1 - inliers)[0]
+    anchor = quantile(distances, given, 1 - inliers)
     diameter = 2 * sigma * jnp.sqrt(chi_square_bound(dim, LOG_ODDS + jnp.log(jnp.sum(given > 0))))
     lost = jnp.sum(given - kept, where=distances <= anchor + diameter)
     remaining = inliers - lost

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxld._core.linalg import divide, dot, squared_norm
+from jaxld._core.linalg import dot, safe_divide, squared_norm
 from jaxld.mean.cuts import find_cut
 from jaxld.mean.moments import Moments, leading_variance, moments_of
 from jaxld.mean.projections import pursued_projections, spectral_projections
@@ -68,12 +68,14 @@ def spectral_filter(
 
     def one_round(state: FilterState) -> FilterState:
         total = state.weight.sum()
-        moments = moments_of(points, divide(state.weight, total))
+        moments = moments_of(points, safe_divide(state.weight, total))
         projections = spectral_projections(moments, bandwidths)
         if pursuit_dim is not None:
             pursued = pursued_projections(moments, bandwidths, count * total, pursuit_dim)
             projections = jax.tree.map(lambda *parts: jnp.concatenate(parts), projections, pursued)
-        cut = find_cut(projections, moments.shares, count * total, divide(jnp.asarray(limits.least_after_cut), total))
+        cut = find_cut(
+            projections, moments.shares, count * total, safe_divide(jnp.asarray(limits.least_after_cut), total)
+        )
         scores, mean_score = _outlyingness(moments, spectral_share)
 
         too_wide = jnp.asarray(True) if limits.variance is None else leading_variance(moments) > limits.variance
@@ -81,7 +83,7 @@ def spectral_filter(
         resolved = mean_score > projections.bandwidths[0] ** 2  # less is no more than the gaps between tied values
         step = jnp.minimum(limits.trimmed / TRIMS, total - limits.least_after_trim)
         step = jnp.where(too_wide & resolved, jnp.maximum(step, 0), 0)
-        trimmed = jnp.maximum(1 - divide(step, dot(state.weight, scores)) * scores, 0)
+        trimmed = jnp.maximum(1 - safe_divide(step, dot(state.weight, scores)) * scores, 0)
         return FilterState(
             weight=state.weight * jnp.where(cutting, cut.keep, trimmed),
             rounds=state.rounds + 1,
@@ -101,5 +103,5 @@ def _outlyingness(moments: Moments, spectral_share: float) -> tuple[Float[Array,
     """
     squares = jnp.stack([moments.scores, squared_norm(moments.offsets)])
     means = dot(squares, moments.shares)
-    blend = dot(divide(jnp.array([spectral_share, 1.0 - spectral_share]), means), squares)
+    blend = dot(safe_divide(jnp.array([spectral_share, 1.0 - spectral_share]), means), squares)
     return jnp.where(moments.shares > 0, blend, 0) ** 2, means[0]

@@ -8,11 +8,12 @@ from jax.scipy.special import log_ndtr
 from jax.scipy.stats import norm
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from jaxld._core.linalg import HUGE, divide, dot, normalise, root, rounding, squared_norm
+from jaxld._core.linalg import HUGE, dot, normalise, rounding_error, safe_divide, safe_sqrt, squared_norm
+from jaxld._core.quantiles import quantile
 from jaxld._core.shapes import Shapes
 from jaxld._core.sharding import on_any_mesh
 from jaxld._core.stage import stage
-from jaxld._core.stats import chi_square_bound, quantile
+from jaxld._core.stats import chi_square_bound
 from jaxld.multifilter import Subset, Tails, spectral_check
 
 WIDER = 1.25  # times its component's spread: the bound on a Gaussian's that `certify` states and assumes
@@ -49,16 +50,16 @@ def component_radii(
         y, others = whiten(j, jnp.where(finite[:, None], x - means[j][None], 0)), whiten(j, means - means[j][None])
         # A face lies where its two components are equally many deviations away.
         theirs = jax.vmap(lambda k: whiten(k, (means[k] - means[j])[None])[0])(jnp.arange(length))
-        mine, theirs = root(squared_norm(others)), root(squared_norm(theirs))
-        faces = jnp.where((weights > 0) & (mine > 0), divide(mine * theirs, mine + theirs), jnp.inf)
+        mine, theirs = safe_sqrt(squared_norm(others)), safe_sqrt(squared_norm(theirs))
+        faces = jnp.where((weights > 0) & (mine > 0), safe_divide(mine * theirs, mine + theirs), jnp.inf)
         faces, nearest = jax.lax.top_k(-faces, min(FACES, length))
         to_faces = -jnp.max(dot(normalise(others[nearest]), y.T) + faces[:, None], axis=0)
-        depth = jnp.where(finite, jnp.minimum(to_faces, thresholds[j] / units[j] - root(squared_norm(y))), -1)
+        depth = jnp.where(finite, jnp.minimum(to_faces, thresholds[j] / units[j] - safe_sqrt(squared_norm(y))), -1)
 
         shift, error = _locate(y, depth, eps, chance, jax.random.fold_in(key, j))
         if shapes is not None:
             shift, error = shapes.colour(shift[None], j[None])[0], error * shapes.take(j).widest()
-        return (root(squared_norm(shift)) + error + rounding(means[j] / units[j])) * units[j]
+        return (safe_sqrt(squared_norm(shift)) + error + rounding_error(means[j] / units[j])) * units[j]
 
     def visit(j: Array) -> Array:
         return jax.lax.cond(weights[j] > 0, for_component, lambda _: jnp.full((), jnp.inf, float), j)

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxld._core.linalg import divide, root
+from jaxld._core.linalg import safe_divide, safe_sqrt
 from jaxld._core.rows import Rows
 from jaxld._core.sample import Sample
-from jaxld._core.shapes import gate, score_rows
+from jaxld._core.shapes import chi_square_cutoff, score_rows
 from jaxld._core.stage import stage
 from jaxld._core.stats import effective_count, gaussian_edge, moments, widest_spread
 from jaxld.mean.filter import trimmed_share
@@ -23,22 +23,24 @@ def class_means(rows: Rows, sample: Sample, reduced: Sample, classes: Averages, 
     """Rows go to their likeliest class. Each class is then filtered in all the columns, and must come out round."""
     frame, (centres, variances, mass) = sample.frame, classes
     length, count = len(mass), jnp.sum(mass > 0)
-    sigmas = jnp.maximum(root(variances), 1e-12)
-    scores, within = score_rows(centres, sigmas, jnp.sqrt(gate(reduced.frame.dim)) * sigmas, None, reduced.x)
+    sigmas = jnp.maximum(safe_sqrt(variances), 1e-12)
+    scores, within = score_rows(
+        centres, sigmas, jnp.sqrt(chi_square_cutoff(reduced.frame.dim)) * sigmas, None, reduced.x
+    )
     scores = jnp.where(within, scores + jnp.log(mass)[:, None], -jnp.inf)
     label = jnp.where((scores.max(0) > -jnp.inf) & (sample.weight > 0), scores.argmax(0), -1)
     centres = moments(sample.x, sample.weight, label, length)[1]
 
     def filter_class(j: Array, label: Array) -> Array:
         own = jnp.where(label == j, sample.weight, 0)
-        kept = _kept_rows(sample.x - centres[j], divide(own, own.sum()), sigmas[j], frame.dim)
+        kept = _kept_rows(sample.x - centres[j], safe_divide(own, own.sum()), sigmas[j], frame.dim)
         return jnp.where((label == j) & ~kept, -1, label)
 
     label = jax.lax.fori_loop(0, count, filter_class, label)
     least = widest_spread(sample.x, jnp.where(label < 0, 0, sample.weight), label, length, frame.dim, key).least
     x, weight = sample.as_given(rows)
     mass, means, variances = moments(x, jnp.where(label < 0, 0, weight), label, length)
-    return Averages(means, variances, jnp.where(least <= SLACK * root(variances), mass, 0))
+    return Averages(means, variances, jnp.where(least <= SLACK * safe_sqrt(variances), mass, 0))
 
 
 def _kept_rows(

@@ -9,12 +9,12 @@ from tqdm import tqdm
 
 from jaxld._core import arguments
 from jaxld._core.keys import own_key
-from jaxld._core.linalg import root, rounding
+from jaxld._core.linalg import rounding_error, safe_sqrt
 from jaxld._core.padding import pad_table
 from jaxld._core.result import Status, first_problem, heaviest_first, warn_unless_ok, with_columns, with_length
 from jaxld._core.rows import read_rows
 from jaxld._core.sample import Sample, sample_size, span_of, take_sample
-from jaxld._core.shapes import gate
+from jaxld._core.shapes import chi_square_cutoff
 from jaxld._core.sharding import on_any_mesh, replicate
 from jaxld._core.stage import stage
 from jaxld.mixture.learner import learn_spheres
@@ -43,7 +43,7 @@ def learn_mixture(
 
     Args:
         x: rows, as an array of shape (rows, dim) or (rows,), or a pytree of arrays with a common leading axis.
-            NaN marks a missing cell, and the search uses the row's other cells if they are at least half.
+            NaN marks a missing value, and the search uses the row's other values if they are at least half.
         min_weight: a lower bound on a component's share of all rows, at least 0.0001.
         key: a JAX random key.
         num_components: return exactly this many, at most 4,096, even where they overlap. By default, groups whose union
@@ -111,7 +111,9 @@ def _assemble(
     frame, dim, (means, variances, mass) = sample.frame, sample.frame.dim, averages
     component = mass >= HEAVY * share
     if found is None:
-        thresholds = jax.lax.stop_gradient(jnp.maximum(root(gate(dim) * variances), 2 * rounding(means) + 1e-12))
+        thresholds = jax.lax.stop_gradient(
+            jnp.maximum(safe_sqrt(chi_square_cutoff(dim) * variances), 2 * rounding_error(means) + 1e-12)
+        )
         component &= jnp.sum(mass[None] > mass[:, None], axis=1) < (len(mass) if count is None else count)
     else:
         thresholds = found.euclidean_thresholds(dim) if spherical else found.components.thresholds
@@ -128,7 +130,7 @@ def _assemble(
         Status.OUT_OF_STEPS: crowded,
     }
     # Identical rows have no spread, but a density needs one.
-    sigmas = jnp.maximum(root(variances[order]), 1e-6 * thresholds)
+    sigmas = jnp.maximum(safe_sqrt(variances[order]), 1e-6 * thresholds)
     parameters = means[order] * frame.unit, sigmas * frame.unit, mass
     fields = {
         "valid": valid,

@@ -10,7 +10,7 @@ from jaxld._core.keys import Draw
 from jaxld._core.linalg import squared_norm
 from jaxld._core.result import heaviest_first
 from jaxld._core.sample import Sample, draw
-from jaxld._core.shapes import gate
+from jaxld._core.shapes import chi_square_cutoff
 from jaxld._core.stage import stage
 from jaxld.decode.spheres import Background, refine
 from jaxld.decode.worklist import Forest
@@ -46,7 +46,7 @@ def cluster(
     centres, variances, *_ = refine(x, weight, Background(None, dim), forest, guesses, share, seeds, key)
 
     def consider(state: _Clustering, j: Array) -> tuple[_Clustering, None]:
-        near: Bool[Array, " rows"] = squared_norm(x - centres[j]) <= gate(dim, CORE) * variances[j]
+        near: Bool[Array, " rows"] = squared_norm(x - centres[j]) <= chi_square_cutoff(dim, CORE) * variances[j]
         equivalent = (state.mass > 0) & (squared_norm(centres - centres[j]) <= EQUIVALENT**2 * variances[j])
         mass = jnp.sum(state.free, where=near)
         founds = (mass >= HEAVY * share) & ~equivalent.any()

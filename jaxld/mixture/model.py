@@ -13,7 +13,7 @@ from jaxld._core.keys import own_key
 from jaxld._core.new_rows import for_each_row, padded, rows_like
 from jaxld._core.result import Result, Status, column_names
 from jaxld._core.rows import flatten, refuse_tuple_of_rows, require_float32_resolves, split, unlabelled
-from jaxld._core.shapes import PREFIX, Shapes, column_deviations, gate, score_rows
+from jaxld._core.shapes import PREFIX, Shapes, chi_square_cutoff, column_deviations, score_rows
 from jaxld._core.stage import is_traced, stage
 from jaxld.mixture.certification import component_radii
 
@@ -65,7 +65,7 @@ class _Model(Result):
         self.weights = weights / jnp.where(weights.any(), weights.sum(), 1)
         self.valid = weights > 0 if valid is None else jnp.asarray(valid, bool)
         self.thresholds = (
-            jnp.sqrt(gate(dim)) * self.sigmas if thresholds is None else for_each("thresholds", thresholds)
+            jnp.sqrt(chi_square_cutoff(dim)) * self.sigmas if thresholds is None else for_each("thresholds", thresholds)
         )
         self.outlier_fraction = jnp.asarray(outlier_fraction, float)
         self.non_gaussianity = None if non_gaussianity is None else for_each("non_gaussianity", non_gaussianity)
@@ -76,8 +76,8 @@ class _Model(Result):
     def predict(self, x: Any) -> Int[Array, " rows"]:
         """Each row's likeliest component among those whose threshold it is within; -1 for junk.
 
-        Here and in the two methods below, a row with NaN is judged by its other cells. One with infinity, or with most
-        of its cells NaN, is unusable.
+        Here and in the two methods below, a row with NaN is judged by its other values. One with infinity, or with most
+        of its values NaN, is unusable.
         """
         return for_each_row(_predict, self._arrays, rows_like(x, self.means, self.columns))
 

@@ -9,13 +9,23 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxld._core.keys import Draw
-from jaxld._core.linalg import Anchored, divide, dot, factorise, normalise, root, squared_distances, squared_norm
+from jaxld._core.linalg import (
+    Anchored,
+    dot,
+    factorise,
+    normalise,
+    safe_divide,
+    safe_sqrt,
+    squared_distances,
+    squared_norm,
+)
 from jaxld._core.new_rows import for_each_row, rows_like
-from jaxld._core.noise import choose
+from jaxld._core.noise import choose_rows
+from jaxld._core.quantiles import quantile
 from jaxld._core.rows import Layout
 from jaxld._core.sample import Sample, draw
 from jaxld._core.stage import stage, with_standard_promotion
-from jaxld._core.stats import moments, principal_axes, quantile
+from jaxld._core.stats import moments, principal_axes
 
 CLASSES = 8
 
@@ -63,10 +73,10 @@ def find_subspace(sample: Sample, share: float, key: PRNGKeyArray) -> Subspace:
     x = sample.x[index]
 
     # A probe's scale is its distance to the rows around it. A row takes after its nearest probe, unless that is far.
-    probes = x[choose(weight, min(math.ceil(8 / share), 1024), keys[1])]
+    probes = x[choose_rows(weight, min(math.ceil(8 / share), 1024), keys[1])]
     radii = neighbour_distances(probes, x, weight, share / 2 * jnp.ones(()))
     nearest = jnp.argmin(squared_distances(probes, Anchored.at(probes[0], x)), axis=0)
-    scale = jnp.maximum(radii[nearest], root(squared_norm(x - probes[nearest])))
+    scale = jnp.maximum(radii[nearest], safe_sqrt(squared_norm(x - probes[nearest])))
     if sample.sigma is not None:
         weight = jnp.where(scale <= 2 * sample.sigma * (jnp.sqrt(2 * sample.frame.dim) + 5), weight, 0)
         scale = jnp.full_like(scale, 1)
@@ -76,10 +86,11 @@ def find_subspace(sample: Sample, share: float, key: PRNGKeyArray) -> Subspace:
     edges = jax.vmap(lambda part: quantile(octave, weight, part * weight.sum()))(jnp.arange(1, CLASSES) / CLASSES)
     label = jnp.searchsorted(edges, octave)
     pull = (
-        weight * divide(jax.ops.segment_min(jnp.where(weight > 0, scale, jnp.inf), label, CLASSES)[label], scale) ** 2
+        weight
+        * safe_divide(jax.ops.segment_min(jnp.where(weight > 0, scale, jnp.inf), label, CLASSES)[label], scale) ** 2
     )
     mass, centres, _ = moments(x, jnp.where(weight > 0, pull, 0), label, CLASSES)
-    offsets, shares = normalise(x - centres[label]), divide(weight, weight.sum())
+    offsets, shares = normalise(x - centres[label]), safe_divide(weight, weight.sum())
     *_, axes = principal_axes(offsets, shares, jnp.zeros(dim), rank - CLASSES + 1, keys[2], about_mean=False)
 
     # Through the tightest class's centre, since an error there counts most, and towards the others.

@@ -1,4 +1,7 @@
-"""BasicMultifilter (Proposition 3.8): cut a subset along one of several real functions of its rows."""
+"""BasicMultifilter (Proposition 3.8): cut a subset along one of several real functions of its rows.
+
+Each function's values go into a histogram. `plans.py` lists the valid cuts of each, and `preference.py` picks one.
+"""
 
 import functools
 import math
@@ -65,7 +68,7 @@ def basic_multifilter(
         subset: the rows.
         values: functions of the rows, each with inlier tails within `margins`.
         margins: one margin for each of the tail `LEVELS`; or two, of which the second is for both sides together.
-        stage: who is asking. `Stage.BALL` only ever filters.
+        stage: the routine to record as the cut's. With `Stage.BALL` it never splits.
         degree: the degree of the certificate that the cut should shrink.
         background: the variance that other directions will have whatever is cut here.
         ceiling: a known upper bound on the inliers' location.
@@ -120,7 +123,7 @@ def _distances(subset: Subset, radius: Array) -> _Functions:
 
 
 def _best_cut(subset: Subset, functions: _Functions, degree: int) -> tuple[Cut, Array, Array]:
-    """The cut with the most gain, but that any by the ball comes first."""
+    """The ball filter's cut if it has one, and else the cut with the most gain."""
     inside, (values, margins, stages, background, ceiling, directions) = subset.weight > 0, functions
     pad = jnp.minimum(1.5 * margins[:, 0, 0], 3)
     low = jnp.where(inside, values, values.max(1, keepdims=True)).min(1) - pad
@@ -160,15 +163,15 @@ def _decide(
     ceiling: Float[Array, ""],
 ) -> tuple[_Decision, Int[Array, "2"]]:
     """The verdict on one histogram, and its feasible range."""
-    # Be slow to say NO: a class that fits nowhere as a Gaussian is given the margins of any shape of its variance.
+    # Before the verdict is NO, wider margins are tried, which suit a class of any shape with this variance.
     options = jnp.stack([margins, jnp.maximum(margins, subset.tails.lenient_margins())]) / width
     plans = sound_plans(subset, histogram, options, ceiling)
     plan, levels, gain = choose_plan(subset, histogram, width, plans, degree, background, ~by_ball)
 
-    # Failing those, drop the rows that no inlier could be: a handful of them can own a higher-degree eigenvector.
-    tidy = (gain == 0) & by_ball & jnp.any((jnp.arange(BINS) > plans.last[0, 0, -1]) & (histogram > 0))
-    chosen = plan, jnp.arange(2), jnp.where(tidy, len(LEVELS) - 1, levels)
-    conditions = [~plans.possible, plan > 0, (gain > 0) | tidy]
+    # If no cut gains, still drop rows too far out to be inliers. A few of them can dominate a higher degree's spectrum.
+    drops_far = (gain == 0) & by_ball & jnp.any((jnp.arange(BINS) > plans.last[0, 0, -1]) & (histogram > 0))
+    chosen = plan, jnp.arange(2), jnp.where(drops_far, len(LEVELS) - 1, levels)
+    conditions = [~plans.possible, plan > 0, (gain > 0) | drops_far]
     decision = _Decision(
         verdict=jnp.select(conditions, [int(Verdict.NO), int(Verdict.SPLIT), int(Verdict.FILTER)], int(Verdict.YES)),
         gain=jnp.where(plans.possible, gain, jnp.inf),

@@ -1,4 +1,4 @@
-"""HarmonicMultifilter (Section 3.8)."""
+"""HarmonicMultifilter (Section 3.8): cut a subset on which a harmonic polynomial varies more than on inliers."""
 
 import math
 

@@ -1,6 +1,6 @@
 """Tail bounds for `count` standard Gaussian rows that hold for every function of a family at once.
 
-Each gives a margin that at most a share `level` of the rows pass, except with probability exp(-log_inv_delta). With weights,
+Each gives a margin that at most a share `level` of the rows pass, except with probability delta. With weights,
 `count` is their sum over the largest. docs/algorithm.md has the proofs.
 """
 
@@ -13,7 +13,7 @@ from jax.scipy.special import ndtri
 from jaxtyping import Array, ArrayLike, Float
 from scipy import special
 
-from jaxld._core.linalg import root
+from jaxld._core.linalg import safe_sqrt
 from jaxld._core.stage import is_traced
 
 LEVELS = (0.5, 0.35, 0.25, 0.15, 0.1, 0.05, 0.025, 0.01, 0.003, 0.0)
@@ -31,8 +31,8 @@ _INTERVALS = 96  # of the integral over f
 def linear_margins(count: Float[Array, ""], most: float, dim: int, log_inv_delta: float) -> Float[Array, "2 levels"]:
     """For all directions: on one side, and on both sides with twice the level. Infinite where none is proved.
 
-    They are worked out in NumPy for a grid of counts, since a margin for fewer rows still holds. A traced `count`, which
-    is at most `most`, is looked up in a table.
+    They are worked out in NumPy for a grid of counts, since a margin for fewer rows still holds. A traced `count`,
+    which is at most `most`, is looked up in a table.
     """
     if not is_traced(count):
         entry = math.floor(COUNTS_PER_DECADE * math.log10(float(np.fmax(count, 1))))
@@ -86,9 +86,9 @@ def _log_failure(excess: np.ndarray, level: np.ndarray, sides: np.ndarray, count
 
 
 def distance_margin(across: Array, along: Array) -> Array:
-    """For the ball filter's distance from any point, given a margin for the rows' lengths and one for all directions."""
+    """For the ball filter's distance from any point, from margins for the rows' lengths and for all directions."""
     both = jnp.hypot(across, along)
-    return jnp.where(along <= LIFT, jnp.hypot(both, LIFT - root(LIFT**2 - along**2)), both + along)
+    return jnp.where(along <= LIFT, jnp.hypot(both, LIFT - safe_sqrt(LIFT**2 - along**2)), both + along)
 
 
 def lipschitz_margin(level: ArrayLike, count: Array, log_inv_delta: Array) -> Array:

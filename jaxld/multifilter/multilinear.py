@@ -1,4 +1,4 @@
-"""MultilinearMultifilter (Section 3.7)."""
+"""MultilinearMultifilter (Section 3.7): reduce a multilinear polynomial to quadratic and linear ones."""
 
 import jax
 import jax.numpy as jnp

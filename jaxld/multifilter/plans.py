@@ -1,4 +1,8 @@
-"""What is sound: every cut of a histogram that keeps the invariant, and the share of the inliers that it may cost."""
+"""The valid cuts of a histogram, and the share of the inliers that each may lose.
+
+A location is feasible if inliers centred there would fit under the histogram. A cut is valid if its children cover
+every feasible location between them, each with a margin on both sides. docs/algorithm.md has the proof.
+"""
 
 from typing import NamedTuple
 
@@ -6,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxld._core.blocks import cut
+from jaxld._core.blocks import slice_block
 from jaxld.multifilter.subset import Subset
 from jaxld.multifilter.tails import LEVELS
 
@@ -30,7 +34,7 @@ def sound_plans(
     margins: Float[Array, "2 sides levels"],
     ceiling: Array,
 ) -> Plans:
-    """`margins` and `ceiling` are in bins; the wider margins are a second try."""
+    """`margins` and `ceiling` are in bins. The second, wider margins are used if the first leave nothing feasible."""
     below = jnp.cumulative_sum(histogram, include_initial=True)
     options = jnp.fmin(jnp.ceil(margins), BINS).astype(int)  # a NaN margin is taken as the widest
     too_high = jnp.arange(BINS) > jnp.maximum(ceiling, 0)  # bin 0 also stands for every location below the rows
@@ -51,7 +55,7 @@ def _feasible(below: Float[Array, " edges"], steps: Int[Array, "sides levels"], 
     """The bins around which every interval holds as much weight as inliers centred there would put in it."""
     padded, outside = jnp.pad(below, BINS, mode="edge"), subset.tails.mass * jnp.asarray(LEVELS)[:, None]
     shifts = jnp.stack([BINS + 1 + steps, BINS - steps]).ravel()
-    ends, starts = jax.vmap(lambda shift: cut(padded, shift, BINS))(shifts).reshape(2, *steps.shape, BINS)
+    ends, starts = jax.vmap(lambda shift: slice_block(padded, shift, BINS))(shifts).reshape(2, *steps.shape, BINS)
     upper, lower = jnp.min(ends[0] + outside, axis=0), jnp.max(starts[0] - outside, axis=0)
     central = ends[1] - starts[1] + 2 * outside
     too_light = jnp.minimum(upper - lower, central.min(0)) < subset.kept * subset.tails.mass

@@ -1,4 +1,4 @@
-"""Degree2Homogeneous (Section 3.6)."""
+"""Degree2Homogeneous (Section 3.6): a quadratic form is a sum of squares of linear ones, so cut along those."""
 
 import jax
 import jax.numpy as jnp

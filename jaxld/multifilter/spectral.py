@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxld._core.blocks import sum_rows
-from jaxld._core.linalg import LANCZOS_STEPS, by_squaring, dot, lanczos, normalise, squared_norm, top_eigenpairs
+from jaxld._core.linalg import LANCZOS_STEPS, dot, lanczos, normalise, squared_norm, top_eigenpairs
 from jaxld._core.stage import with_standard_promotion
 from jaxld._core.stats import covariance
 from jaxld.multifilter.subset import Subset
@@ -21,9 +21,7 @@ MAX_TENSOR = 2**22  # entries
 MAX_DEPTH = 64  # spectral checks of one degree on a path down the tree
 MAX_GUESSES = 16  # of sigma, each with such a path and a Voronoi cell
 LEADING = 4
-SCOUTING = 12  # Lanczos steps for the top vector; the bounds hold for any, and one that stands out is found soon
-# At these sizes products are still cheap, and LAPACK would wake threads and leave them spinning on the cores.
-SQUARED = range(33, 129)
+FIRST_STEPS = 12  # of Lanczos, for the top vector; the bounds hold even if that is not exact
 ROUNDING = 1e-4  # of the top eigenvalue
 
 
@@ -101,7 +99,7 @@ def spectral_check(subset: Subset, degree: int, key: PRNGKeyArray) -> Spectrum:
     def apply(vector: Array) -> Array:
         return weighted_features(vector, 1.0, -dot(mean, vector))
 
-    def beside(found: Array, run: tuple[Array, PRNGKeyArray]) -> tuple[Array, tuple[Array, Array]]:
+    def lanczos_across(found: Array, run: tuple[Array, PRNGKeyArray]) -> tuple[Array, tuple[Array, Array]]:
         """Lanczos in the space orthogonal to `found`."""
 
         def deflate(vector: Array) -> Array:
@@ -110,8 +108,8 @@ def spectral_check(subset: Subset, degree: int, key: PRNGKeyArray) -> Spectrum:
         values, vectors = lanczos(lambda vector: deflate(apply(deflate(vector))), size, LEADING, *run)
         return vectors[0], (values[0], vectors)
 
-    runs = jnp.array([SCOUTING, LANCZOS_STEPS]), jax.random.split(key)
-    (_, second), vectors = jax.lax.scan(beside, jnp.zeros(size), runs)[1]
+    runs = jnp.array([FIRST_STEPS, LANCZOS_STEPS]), jax.random.split(key)
+    (_, second), vectors = jax.lax.scan(lanczos_across, jnp.zeros(size), runs)[1]
     top = vectors[0, 0]
     # Lanczos falls short by a share `miss` with probability 1.648 sqrt(size) exp(-sqrt(miss) (2 steps - 1)) at most
     # (Kuczynski and Wozniakowski).
@@ -119,15 +117,15 @@ def spectral_check(subset: Subset, degree: int, key: PRNGKeyArray) -> Spectrum:
     log_inv_delta = subset.tails.surprise + math.log(1.648 * size**0.5 * checks)
     miss = (log_inv_delta / (2 * LANCZOS_STEPS - 1)) ** 2
     second = jnp.where(miss < 1, jnp.maximum(second, 0) / (1 - miss), jnp.inf)
-    return _about(apply(top), second, jnp.concatenate([top[None], vectors[1, :-1]]), jnp.sqrt(squared_norm(mean)))
+    return _bounded(apply(top), second, jnp.concatenate([top[None], vectors[1, :-1]]), jnp.sqrt(squared_norm(mean)))
 
 
 def _of_matrix(matrix: Float[Array, "basis basis"], offset: Float[Array, ""]) -> Spectrum:
-    values, vectors = (by_squaring if len(matrix) in SQUARED else top_eigenpairs)(matrix, LEADING)
-    return _about(dot(matrix, vectors[0]), jnp.maximum(jnp.append(values, 0)[1], 0), vectors, offset)
+    values, vectors = top_eigenpairs(matrix, LEADING)
+    return _bounded(dot(matrix, vectors[0]), jnp.maximum(jnp.append(values, 0)[1], 0), vectors, offset)
 
 
-def _about(image: Float[Array, " basis"], across: Array, vectors: Array, offset: Array) -> Spectrum:
+def _bounded(image: Float[Array, " basis"], across: Array, vectors: Array, offset: Array) -> Spectrum:
     """From the `image` of the first vector, which need not be an eigenvector, and a bound `across` that vector."""
     along = jnp.maximum(dot(vectors[0], image), 0)
     coupling = image - along * vectors[0]

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt8
 
 from jaxld._core.keys import Draw
-from jaxld._core.linalg import dot, normalise, root, rounding, squared_norm
+from jaxld._core.linalg import dot, normalise, rounding_error, safe_sqrt, squared_norm
 from jaxld._core.stage import stage, where_needed
 from jaxld.multifilter.basic import ball_multifilter, ball_or_linear
 from jaxld.multifilter.certificate import certificate
@@ -49,7 +49,7 @@ class Node(eqx.Module):
     radius: Float[Array, ""]
 
     @classmethod
-    def root(cls, keep: Array, sigma: ArrayLike, tails: Tails, dim: int) -> "Node":
+    def safe_sqrt(cls, keep: Array, sigma: ArrayLike, tails: Tails, dim: int) -> "Node":
         origin, count, unknown = jnp.zeros(dim), jnp.zeros((), int), jnp.array([-jnp.inf, jnp.inf], float)
         slab = origin.at[0].set(1), origin, unknown
         return cls(keep, jnp.asarray(sigma, float), tails.core, count, count, *slab, origin, unknown[1])
@@ -97,7 +97,9 @@ def main_subroutine(
     keys = jax.random.split(jax.random.fold_in(jax.random.fold_in(key, Draw.SPECTRA), node.depth), degree)
     subset = Subset.of(x, jnp.where(node.keep, weight, 0), node.sigma, node.kept, tails)
     spectrum = spectral_check(subset, 1, keys[0])
-    inherited = (node.radius + root(squared_norm(subset.mean - node.centre)) + rounding(node.centre)) / node.sigma
+    inherited = (
+        node.radius + safe_sqrt(squared_norm(subset.mean - node.centre)) + rounding_error(node.centre)
+    ) / node.sigma
     radius = jnp.minimum(certificate(subset, spectrum, 1), inherited)
     directions = jnp.concatenate([spectrum.vectors, _towards_outliers(subset, spectrum.vectors, key), node.axis[None]])
     cut, ranges = ball_or_linear(subset, radius, directions, jnp.maximum(spectrum.bounds[1], 1))

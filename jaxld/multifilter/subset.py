@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from jaxld._core.linalg import divide
-from jaxld._core.noise import choose
+from jaxld._core.linalg import safe_divide
+from jaxld._core.noise import choose_rows
 from jaxld._core.stage import with_standard_promotion
 from jaxld._core.stats import average
 from jaxld.multifilter.tails import Tails
@@ -24,7 +24,7 @@ class Verdict(enum.IntEnum):
 
 
 class Stage(enum.IntEnum):
-    """Which routine gave a verdict, from the cheapest to the dearest."""
+    """Which routine gave a verdict, in the order in which they are tried."""
 
     BALL = 0
     BASIC = 1
@@ -50,7 +50,7 @@ class Subset(eqx.Module):
 
     @property
     def shares(self) -> Float[Array, " rows"]:
-        return divide(self.weight, self.weight.sum())
+        return safe_divide(self.weight, self.weight.sum())
 
     @property
     def odds(self) -> Float[Array, ""]:
@@ -58,7 +58,7 @@ class Subset(eqx.Module):
 
     def pilot(self, key: PRNGKeyArray) -> Float[Array, "pilot dim"]:
         """A few random rows, from which to guess directions."""
-        return self.y[choose(self.weight, min(2048, len(self.y)), key)]
+        return self.y[choose_rows(self.weight, min(2048, len(self.y)), key)]
 
 
 def junk_odds(mass: Array, inlier_mass: Array) -> Array:

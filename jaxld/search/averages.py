@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxld._core.blocks import sum_by_label, sum_rows
-from jaxld._core.linalg import divide
+from jaxld._core.linalg import safe_divide
 from jaxld._core.rows import Rows
 from jaxld._core.sample import Frame
 from jaxld._core.shapes import score_one
@@ -38,7 +38,7 @@ def average(rows: Rows, frame: Frame, components: Components) -> Averages:
         fixed, seen = jax.lax.stop_gradient(x), ~jnp.isnan(x)
         scores, labels = likeliest(components, fixed, gaps=frame.most_missing is not None)
         odds = jnp.exp(scores - jnp.maximum(scores[0], -1e30))
-        shares = divide(odds, odds.sum(0)) * weight
+        shares = safe_divide(odds, odds.sum(0)) * weight
 
         def sums(share: Array, label: Array) -> Array:
             offsets = jnp.where(seen, x, centres[label]) - centres[label]
@@ -49,9 +49,11 @@ def average(rows: Rows, frame: Frame, components: Components) -> Averages:
 
     sums = sum_rows(term, rows.weight, rows.x)
     (first, seen), second, mass = jnp.split(sums[:, :-2], 2, axis=1), sums[:, -2], sums[:, -1]
-    move = divide(first, seen)
-    cells = jnp.sum(seen, axis=1, where=jnp.arange(seen.shape[1]) < frame.dim)
-    return Averages(centres + move, divide(jnp.maximum(second - jnp.sum(first * move, axis=1), 0), cells), mass)
+    move = safe_divide(first, seen)
+    seen_mass = jnp.sum(seen, axis=1, where=jnp.arange(seen.shape[1]) < frame.dim)
+    return Averages(
+        centres + move, safe_divide(jnp.maximum(second - jnp.sum(first * move, axis=1), 0), seen_mass), mass
+    )
 
 
 def likeliest(components: Components, x: Float[Array, "rows dim"], *, gaps: bool) -> Likeliest:

@@ -9,7 +9,7 @@ from jax.scipy.special import gammaln
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxld._core.linalg import dot, squared_norm
-from jaxld._core.stats import quantile
+from jaxld._core.quantiles import quantile
 from jaxld.search.table import RANK, Table
 
 KINDS = 2  # scattered, and uniform

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxld._core.blocks import sum_by_label
-from jaxld._core.linalg import divide, dot, factorise, root, rounding, squared_norm
-from jaxld._core.shapes import Shapes, gate
+from jaxld._core.linalg import dot, factorise, rounding_error, safe_divide, safe_sqrt, squared_norm
+from jaxld._core.shapes import Shapes, chi_square_cutoff
 from jaxld._core.stats import moments
 from jaxld.search.background import SLABS
 from jaxld.search.gaussians import Fit, for_live_slots
@@ -52,7 +52,7 @@ def components_of(
     """
     gaussians, active, present = fit.gaussians, projection.active, table.mass > 0
     own = (label == jnp.arange(len(fit.members))[:, None]) & present
-    centres = divide(dot(fit.members, table.y), fit.members.sum(1, keepdims=True))
+    centres = safe_divide(dot(fit.members, table.y), fit.members.sum(1, keepdims=True))
 
     def describe(k: Array) -> tuple[Array, Array]:
         factor = jnp.where(active[:, None] & active, dot(space.factor, gaussians.factor[k]), 0)
@@ -70,17 +70,17 @@ def components_of(
     lost &= fit.uniform_rows > BY_CHANCE
     farthest = jnp.max(gaussians.distances, axis=1, where=own, initial=0)
     nearest = jnp.min(gaussians.distances, axis=1, where=lost, initial=jnp.inf)
-    between = jnp.clip((farthest + nearest) / 2, gate(space.dim, CORE), gate(space.dim))
+    between = jnp.clip((farthest + nearest) / 2, chi_square_cutoff(space.dim, CORE), chi_square_cutoff(space.dim))
     reach = jnp.maximum(between, 1.01 * farthest)
 
     intrudes = jnp.any((gaussians.distances <= reach[:, None]) & (gaussians.rows[:, None] > 0), axis=0)
     clump_rows, clump_centres, clump_variances = moments(table.y, table.evidence, clump, clumps)
-    clump_variances = clump_variances * (len(table.units) / table.dim) + rounding(clump_centres) ** 2 + 1e-24
+    clump_variances = clump_variances * (len(table.units) / table.dim) + rounding_error(clump_centres) ** 2 + 1e-24
     clump_mass = jnp.where(clump_rows >= CLUMP_ROWS, sum_by_label(table.mass * intrudes, clump, clumps), 0)
 
     # Directions in which no row varies get one variance in all components, so that they favour none.
     log_variances = jnp.log(squared_norm(axes).sum(1) / projection.rank + 1e-24)
-    common = jnp.exp(divide(dot(gaussians.rows, log_variances), gaussians.rows.sum()))
+    common = jnp.exp(safe_divide(dot(gaussians.rows, log_variances), gaussians.rows.sum()))
     across = jnp.maximum(table.dim + jnp.maximum(dim - len(table.units), 0) - RANK, 1)  # its true dimension
     axes = jnp.concatenate([axes, jnp.sqrt(clump_variances)[:, None, None] * identity])
     residuals = jnp.concatenate([gaussians.across_variance / across, clump_variances])
@@ -106,10 +106,10 @@ def _non_gaussianity(
     views: Float[Array, "rows views"], members: Float[Array, " rows"], active: Bool[Array, " views"]
 ) -> Float[Array, ""]:
     """The largest length, in any view, of the third and fourth Hermite moments, which are zero for a Gaussian."""
-    shares = divide(members, members.sum())
+    shares = safe_divide(members, members.sum())
     offsets = jnp.where(shares[:, None] > 0, views - dot(shares, views), 0)
-    u = jnp.clip(divide(offsets, root(dot(shares, offsets**2))), -1e4, 1e4)
+    u = jnp.clip(safe_divide(offsets, safe_sqrt(dot(shares, offsets**2))), -1e4, 1e4)
     squares = dot(shares, u**3) ** 2 / 6 + (dot(shares, u**4) - 3) ** 2 / 24
     # For a Gaussian, the count times each square is about chi-square with two degrees of freedom.
     by_chance = 2 * math.log(20 * len(active)) / members.sum()
-    return root(jnp.max(squares, where=active, initial=0) - by_chance)
+    return safe_sqrt(jnp.max(squares, where=active, initial=0) - by_chance)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxld._core.linalg import divide, dot, factorise, rounding, squared_distances, squared_norm
+from jaxld._core.linalg import dot, factorise, rounding_error, safe_divide, squared_distances, squared_norm
 from jaxld.search.background import KINDS, Background
 from jaxld.search.space import Projection, Space
 
@@ -106,7 +106,7 @@ def _across_squares(projection: Projection, members: Float[Array, "k rows"]) -> 
     across = projection.across
     if not across.points.shape[1]:
         return jnp.zeros_like(members)
-    shares = divide(members, members.sum(1, keepdims=True))
+    shares = safe_divide(members, members.sum(1, keepdims=True))
     means = dot(shares, across.points)
     mean_square = dot(shares, across.lengths) - squared_norm(means - across.pivot)
     return squared_distances(means, across, jnp.where(members.any(1), 64 * mean_square, jnp.inf))
@@ -124,7 +124,7 @@ def _fit_one(
     mean = dot(own, space.z) / jnp.maximum(own.sum(), 1e-9)
     offsets = (space.z - mean).T
     scatter = dot(offsets * own, offsets.T)
-    variance = jnp.trace(scatter) / (rank * (count - 1)) + rounding(mean) ** 2 + 1e-24
+    variance = jnp.trace(scatter) / (rank * (count - 1)) + rounding_error(mean) ** 2 + 1e-24
     shape = scatter / (variance * (count - 1))
     prior = _prior_rows(jnp.sum((shape - pooled) ** 2, where=projection.active), count, rank)
     factor = factorise(jnp.linalg.cholesky, scatter + prior * variance * pooled)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxld._core.linalg import divide, dot, factorise, peak, squared_norm
+from jaxld._core.linalg import dot, factorise, max_and_argmax, safe_divide, squared_norm
 from jaxld._core.log_concavity import BINS, log_concavity_z
 from jaxld.search.pieces import Groups
 from jaxld.search.space import Projection, Space
@@ -48,8 +48,10 @@ def merge(
     def consider_best_pair(state: _Linkage) -> _Linkage:
         groups, heavy = state.groups, state.groups.mass >= HEAVY
         settled = state.refused.sum(1) > REFUSALS  # the diagonal counts one
-        barred = state.refused | (settled[:, None] & settled) | (heavy[:, None] & heavy & (heavy.sum() <= limits.fewest))
-        best, partner = peak(jnp.where(barred, 0, groups.affinity(table.least_rows)))
+        barred = (
+            state.refused | (settled[:, None] & settled) | (heavy[:, None] & heavy & (heavy.sum() <= limits.fewest))
+        )
+        best, partner = max_and_argmax(jnp.where(barred, 0, groups.affinity(table.least_rows)))
         first = jnp.argmax(best)
         pair = jnp.stack([first, partner[first]])
 
@@ -83,7 +85,7 @@ def _z_score(projection: Projection, space: Space, members: Float[Array, "2 rows
     leverage = squares / pooled_rows
     if projection.across.points.shape[1]:
         gap, offsets = _gap_and_offsets(projection.across.points, members)
-        weight = divide(space.across_dim * counts.sum(), dot(evidence, squared_norm(offsets)))
+        weight = safe_divide(space.across_dim * counts.sum(), dot(evidence, squared_norm(offsets)))
         separation += weight * squared_norm(gap)
         along += weight * dot(offsets, gap)
         squares += weight * squared_norm(offsets)
@@ -116,6 +118,6 @@ def _gap_and_offsets(
     points: Float[Array, "rows dim"], members: Float[Array, "2 rows"]
 ) -> tuple[Float[Array, " dim"], Float[Array, "rows dim"]]:
     """From the first mean to the second, and from each member's own mean to it."""
-    means = divide(dot(members, points), members.sum(1, keepdims=True))
+    means = safe_divide(dot(members, points), members.sum(1, keepdims=True))
     offsets = points - jnp.where(members[1, :, None] > 0, means[1], means[0])
     return means[1] - means[0], jnp.where(members.any(0)[:, None], offsets, 0)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxld._core.blocks import sum_by_label
-from jaxld._core.linalg import peak
+from jaxld._core.linalg import max_and_argmax
 from jaxld.search.table import Table
 
 PIECE = 0.6  # of the least weight of a component; lighter groups go on joining
@@ -70,7 +70,7 @@ def join_into_pieces(spheres: Groups, least_rows: Array) -> Groups:
         groups = state.groups
         light = groups.mass < PIECE
         affinity = jnp.where(light[:, None] | light, groups.affinity(PIECE * least_rows), 0)
-        best, partner = peak(affinity)
+        best, partner = max_and_argmax(affinity)
         mutual = (partner[partner] == slot) & (best > 0)
         return _Linkage(groups.joined(jnp.where(mutual, jnp.minimum(slot, partner), slot)), mutual.any())
 

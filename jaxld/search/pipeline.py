@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxld._core.keys import Draw
-from jaxld._core.linalg import Anchored, dot, peak
+from jaxld._core.linalg import Anchored, dot, max_and_argmax
 from jaxld._core.rows import Rows
 from jaxld._core.sample import Frame, Sample, draw
 from jaxld._core.sharding import replicate
@@ -109,7 +109,7 @@ def _search(
         space = whiten(table, projection, members)
         scattered = scattered_scores(table, space.dim)
         fit = fit_gaussians(projection, space, members, table.evidence * usable, scattered, background, patience)
-        score, label = peak(fit.gaussians.scores)
+        score, label = max_and_argmax(fit.gaussians.scores)
         return _Classes(jnp.where(usable & (score > fit.junk_score), label, pieces), usable, space, fit)
 
     def regroup(classes: _Classes) -> _Classes:
@@ -119,7 +119,7 @@ def _search(
         new = groups.renumbered(label, pieces)
         usable &= (label == pieces) | (new < pieces)
         if count is not None:
-            new = with_count(table, new, jnp.maximum(jnp.sum(groups.mass >= HEAVY), 1), count, pieces)
+            new = with_count(table, new, jnp.maximum(jnp.sum(groups.mass >= HEAVY), 1), count, pieces, key)
         return classes._replace(label=new, usable=usable)
 
     def one_round(turn: Array, classes: _Classes) -> _Classes:  # a loop, so that EM is compiled once

@@ -1,7 +1,7 @@
 """Step 1: turn a sample into a table on which Gaussian densities make sense.
 
 A density is infinite at a point that occurs twice. So tied values are spread over the gap to their neighbours, and a
-row that merely repeats another is counted once. A missing cell starts at its column's median.
+row that merely repeats another is counted once. A missing value starts at its column's median.
 """
 
 import jax
@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, UInt32
 
-from jaxld._core.linalg import divide
-from jaxld._core.noise import noise
+from jaxld._core.linalg import safe_divide
+from jaxld._core.noise import hashed_uniform
 from jaxld.search.table import Table
 
 PILOT = 256  # rows from which each column's median and ties are read
@@ -18,26 +18,26 @@ STRAYS = 8  # between two points of a lattice there may be one stray value for s
 
 
 def prepare(x: Float[Array, "rows dim"], mass: Float[Array, " rows"], widest: ArrayLike, key: PRNGKeyArray) -> Table:
-    """`x` is NaN where a cell is missing. No tie is spread over more than `widest`."""
+    """`x` is NaN where a value is missing. No tie is spread over more than `widest`."""
     seen = (mass[:, None] > 0) & ~jnp.isnan(x)
     low, high = jnp.where(seen, x, jnp.inf).min(0), jnp.where(seen, x, -jnp.inf).max(0)
     origin = jnp.where(high >= low, jnp.clip(0, low, high), 0)  # brings every value nearer zero, so it blurs none
     x = jnp.where(seen, x - origin, jnp.inf)
 
-    chosen = jax.lax.top_k(jnp.where(mass > 0, noise(key, mass.shape), 0), PILOT)[1]
+    chosen = jax.lax.top_k(jnp.where(mass > 0, hashed_uniform(key, mass.shape), 0), PILOT)[1]
     pilot = jnp.sort(x[chosen].T)  # each column's values, with the absent ones last
     counts = jnp.sum(pilot < jnp.inf, axis=1)
     median = jnp.where(counts > 0, pilot[jnp.arange(len(pilot)), counts // 2], 0)
 
     # Two uniforms are added, because the sharp edges of one would leave a lattice short of log-concave.
     widths = jnp.minimum(jax.vmap(_tie_widths, (1, 0, 0), 1)(x, pilot, counts), widest)
-    dither = noise(key, x.shape, 1) - 0.5 + (noise(key, x.shape, 2) - 0.5) * 0.75
+    dither = hashed_uniform(key, x.shape, 1) - 0.5 + (hashed_uniform(key, x.shape, 2) - 0.5) * 0.75
     y = jnp.where(seen, x + widths * dither, median)
 
-    mean_mass = divide(mass.sum(), jnp.sum(mass > 0))
+    mean_mass = safe_divide(mass.sum(), jnp.sum(mass > 0))
     hashes = _hashes(x)
     repeats = _is_continuous(hashes[chosen], pilot) & _is_repeat(hashes, 1 / mean_mass)
-    evidence = jnp.where(repeats, 0, jnp.minimum(divide(mass, mean_mass), 1))
+    evidence = jnp.where(repeats, 0, jnp.minimum(safe_divide(mass, mean_mass), 1))
     return Table(y, mass, evidence, ~seen & (high > low), high > low, origin, jnp.ones_like(origin), median)
 
 

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxld._core.linalg import Anchored, divide, dot, factorise, peak, squared_norm
-from jaxld._core.noise import noise
+from jaxld._core.linalg import Anchored, dot, factorise, max_and_argmax, safe_divide, squared_norm
+from jaxld._core.noise import hashed_uniform
 from jaxld.search.table import RANK, Table, directions
 
 POWER_STEPS = 5
@@ -45,11 +45,11 @@ def project(table: Table, evidence: Float[Array, " rows"], key: PRNGKeyArray) ->
     if width > RANK:
         signs = directions(y - table.median) * evidence[:, None]
 
-        def sharpen(_: Array, axes: Array) -> Array:
+        def power_step(_: Array, axes: Array) -> Array:
             return factorise(jnp.linalg.qr, (dot(dot(axes, signs.T), signs) + 1e-6 * axes).T)[0].T * table.varies
 
-        start = (noise(key, (rank, width), 20) - 0.5) * table.varies
-        basis = jnp.where(table.dim > RANK, jax.lax.fori_loop(0, POWER_STEPS, sharpen, start), basis)
+        start = (hashed_uniform(key, (rank, width), 20) - 0.5) * table.varies
+        basis = jnp.where(table.dim > RANK, jax.lax.fori_loop(0, POWER_STEPS, power_step, start), basis)
 
     def across(points: Array) -> Array:
         return points - dot(dot(points, basis.T), basis) if width > RANK else points[..., :0]
@@ -60,10 +60,10 @@ def project(table: Table, evidence: Float[Array, " rows"], key: PRNGKeyArray) ->
 
 def whiten(table: Table, projection: Projection, members: Float[Array, "groups rows"]) -> Space:
     """`members` holds each row's evidence in its group, and zero in the others."""
-    evidence, label = members.sum(0), peak(members)[1]
+    evidence, label = members.sum(0), max_and_argmax(members)[1]
 
     def within_groups(values: Array) -> Array:
-        return values - divide(dot(members, values), members.sum(1, keepdims=True))[label]
+        return values - safe_divide(dot(members, values), members.sum(1, keepdims=True))[label]
 
     signs = directions(within_groups(projection.along))
     pooled = dot(signs.T * evidence, signs) + 0.1 * jnp.eye(len(projection.active))
@@ -75,6 +75,6 @@ def whiten(table: Table, projection: Projection, members: Float[Array, "groups r
     if projection.across.points.shape[1]:
         # The log of a chi-square has variance 2 / dim. Measured columns are far from independent, and show fewer.
         logs = jnp.log(squared_norm(within_groups(projection.across.points)) + 1e-30)
-        variance = divide(dot(evidence, within_groups(logs[:, None])[:, 0] ** 2), evidence.sum())
+        variance = safe_divide(dot(evidence, within_groups(logs[:, None])[:, 0] ** 2), evidence.sum())
         across_dim = jnp.where(table.dim > RANK, jnp.clip(2 / variance, 1, table.dim - RANK), 0)
     return Space(z, factor, across_dim, projection.rank + across_dim)

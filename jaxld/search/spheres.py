@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxld._core.blocks import sum_by_label
-from jaxld._core.linalg import Anchored, dot, peak, rounding, squared_distances, squared_norm
-from jaxld._core.noise import noise
+from jaxld._core.linalg import Anchored, dot, max_and_argmax, rounding_error, squared_distances, squared_norm
+from jaxld._core.noise import hashed_uniform
 from jaxld.search.background import KINDS, SLABS, Background, scattered_scores
 from jaxld.search.table import Table
 from jaxld.search.units import first_units, scales_within
@@ -49,7 +49,7 @@ class Spheres(NamedTuple):
 
 
 class Cover(NamedTuple):
-    table: Table  # in the units that were learned, and with its missing cells filled from the spheres
+    table: Table  # in the units that were learned, and with its missing values filled from the spheres
     label: Int[Array, " rows"]
     likelihood: Float[Array, ""]  # for each row
 
@@ -85,7 +85,7 @@ def _cover(table: Table, background: Background, learns_units: Array, slots: int
         rows = Anchored.at(table.median, table.y)
         steps = jnp.where(turn == 0, 1, jnp.where(last, LAST_STEPS, STEPS))
         found = _hard_em(table, background, rows, cover.label, slots, steps)
-        uniform = noise(key, table.mass.shape, 3 + turn)
+        uniform = hashed_uniform(key, table.mass.shape, 3 + turn)
         label = jax.lax.cond(last, lambda: found.label, lambda: _seed(table, rows, found, slots, uniform))
         filled = jnp.where(table.missing, table.y - found.offsets, table.y)  # with the sphere's centre
         scales = scales_within(found.offsets, table.evidence * (found.label >= KINDS), table.varies)
@@ -108,7 +108,7 @@ def fit_spheres(
     centres = sums[:, :-1] / (sums[:, -1:] + 1e-9)
     own_squares = squared_norm(rows.points - centres[label])
     scatter = sum_by_label(evidence * own_squares, label, slots)
-    alive, counts, blur = sums[:, -1] >= FEWEST_ROWS, jnp.maximum(sums[:, -1], FEWEST_ROWS), rounding(centres)
+    alive, counts, blur = sums[:, -1] >= FEWEST_ROWS, jnp.maximum(sums[:, -1], FEWEST_ROWS), rounding_error(centres)
 
     def predictive(count: Array, scatter: Array, blur: Array) -> tuple[Array, Array]:
         """The height and slope for a new row."""
@@ -143,7 +143,7 @@ def _hard_em(
         def try_block(number: Array, best: _Assignment) -> _Assignment:
             """Most slots are empty, so the live ones are scored a block at a time."""
             block = order[jnp.minimum(number * BLOCK + jnp.arange(BLOCK), live.sum() - 1)]
-            score, place = peak(spheres.scores(rows, block, table.dim))
+            score, place = max_and_argmax(spheres.scores(rows, block, table.dim))
             label = jnp.where(score > best.score, block[place], best.label)
             return best._replace(label=label, score=jnp.maximum(score, best.score))
 
@@ -178,5 +178,7 @@ def _seed(
     sizes = fewest * (largest / fewest) ** jnp.minimum(1.5 * uniform[: len(seeds)], 1)
     cutoff = jnp.take_along_axis(jax.lax.top_k(nearness, most)[0], sizes.astype(int)[:, None] - 1, axis=1)
     taken = (nearness >= cutoff) & eligible & (-minus_count[:, None] < FEWEST_ROWS)
-    tightest, seed = peak(jnp.where(taken, jnp.maximum(cutoff, -1e30), -jnp.inf))  # of the seeds that want a row
+    tightest, seed = max_and_argmax(
+        jnp.where(taken, jnp.maximum(cutoff, -1e30), -jnp.inf)
+    )  # of the seeds that want a row
     return jnp.where(tightest > -jnp.inf, free[seed], label)

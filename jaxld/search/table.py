@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxld._core.linalg import HUGE, divide, squared_norm
+from jaxld._core.linalg import HUGE, safe_divide, squared_norm
 
 RANK = 24  # covariances are full along this many principal axes, and spherical across them
 
@@ -34,7 +34,7 @@ class Table(NamedTuple):
     @property
     def least_rows(self) -> Float[Array, ""]:
         """How many rows a component of the least weight has."""
-        return divide(self.evidence.sum(), self.mass.sum())
+        return safe_divide(self.evidence.sum(), self.mass.sum())
 
     def rescaled(self, scales: Float[Array, " dim"]) -> "Table":
         y = jnp.clip(self.y / scales, -HUGE, HUGE)

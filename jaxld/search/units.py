@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxld._core.linalg import divide, dot
+from jaxld._core.linalg import dot, safe_divide
 from jaxld.search.table import RANK, Table, directions
 
 # In nats for each row and column, of the gain in likelihood from standardising:
@@ -32,7 +32,9 @@ def first_units(table: Table, may_learn: ArrayLike) -> Start:
 
     def refine(_: Array, scales: Array) -> Array:
         squares = directions((table.y - table.median) / scales) ** 2
-        return scales * _balanced(divide(dot(table.evidence, squares**2), dot(table.evidence, squares)), table.varies)
+        return scales * _balanced(
+            safe_divide(dot(table.evidence, squares**2), dot(table.evidence, squares)), table.varies
+        )
 
     scales = jax.lax.fori_loop(0, 3, refine, _balanced(jnp.ptp(table.y, axis=0), table.varies) ** 2)
     gain = table.dim / 2 * jnp.log(jnp.sum(scales**2, where=table.varies) / table.dim)
@@ -52,4 +54,4 @@ def _balanced(variances: Float[Array, " dim"], varies: Bool[Array, " dim"]) -> F
     """Standard deviations, scaled to a geometric mean of 1."""
     known = varies & (variances > 0)
     logs = jnp.log(jnp.where(known, variances, 1)) / 2
-    return jnp.where(known, jnp.exp(logs - divide(logs.sum(), known.sum(dtype=float))), 1)
+    return jnp.where(known, jnp.exp(logs - safe_divide(logs.sum(), known.sum(dtype=float))), 1)

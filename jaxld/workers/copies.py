@@ -6,9 +6,9 @@ Independent workers do not send the same thing. Colluders who stay near the mean
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxld._core.linalg import divide
+from jaxld._core.linalg import safe_divide
 
-ALIKE = 0.01  # of the squared distance within which a worker has an honest-sized set: a tenth of the distance
+ALIKE = 0.01  # times the squared distance that reaches as many workers as are honest; nearer ones count as copies
 ROUNDING = 1e-5  # of two squared lengths; a smaller squared distance is lost in their Gram matrix
 
 
@@ -17,12 +17,16 @@ def squared_gaps(gram: Float[Array, "workers workers"]) -> Float[Array, "workers
     return jnp.where(lengths - 2 * gram > ROUNDING * lengths, lengths - 2 * gram, 0)
 
 
-def novelty(
+def discount_copies(
     gaps: Float[Array, "workers workers"], usable: Bool[Array, " workers"], honest: Int[Array, ""]
 ) -> Float[Array, " workers"]:
-    """A block of n near copies weighs 1 / n in all. Copies lose no more weight than the dishonest workers have."""
+    """A weight of up to 1 for each worker. A block of n near copies weighs 1 / n in all.
+
+    The weight that is taken is at most the number of dishonest workers, since honest ones may be copies too.
+    """
     gaps = jnp.where(usable[None], gaps, jnp.inf)
     scale = ALIKE * jnp.sort(gaps, axis=1)[:, honest - 1, None]
     copies = jnp.where(gaps > 0, jnp.exp(-gaps / scale), 1).sum(1)
-    repeated = jnp.where(usable, 1 - 1 / copies**2, 0)
-    return jnp.where(usable, 1 - repeated * jnp.minimum(divide(usable.sum() - honest, repeated.sum()), 1), 0)
+    discounts = jnp.where(usable, 1 - 1 / copies**2, 0)
+    allowed = jnp.minimum(safe_divide(usable.sum() - honest, discounts.sum()), 1)
+    return jnp.where(usable, 1 - allowed * discounts, 0)

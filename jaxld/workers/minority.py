@@ -7,10 +7,10 @@ each in a direction of its own. Junk that moves the mean shares a direction, and
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxld._core.linalg import divide, dot, factorise, root
+from jaxld._core.linalg import dot, factorise, safe_divide, safe_sqrt
 from jaxld.mean.moments import points_with_gram
 from jaxld.mean.spectral import Limits, least_after_cut, spectral_filter
-from jaxld.workers.copies import novelty, squared_gaps
+from jaxld.workers.copies import discount_copies, squared_gaps
 
 TRIMMED = 1.5  # times the dishonest share: trimming takes honest weight along with theirs
 
@@ -23,17 +23,17 @@ def filter_workers(
     memory: float,
 ) -> tuple[Float[Array, " workers"], Float[Array, "workers workers"]]:
     """The weights, and the new history."""
-    lengths = root(jnp.diag(gram))
+    lengths = safe_sqrt(jnp.diag(gram))
     # Some honest gradient is at least this long, and so no worker can do more harm than an honest one might.
     longest = jnp.minimum(jnp.sort(jnp.where(usable, lengths, jnp.inf))[honest - 1], lengths.max())
-    clip = jnp.where(lengths > longest, divide(longest, lengths), 1)
-    scale = divide(clip, longest)
+    clip = jnp.where(lengths > longest, safe_divide(longest, lengths), 1)
+    scale = safe_divide(clip, longest)
     clipped_gram = gram * scale[:, None] * scale[None]
     history = memory * history + (1 - memory) * clipped_gram
 
     present = jnp.maximum(usable.sum(), 1)
     bad_share = 1 - honest / present
-    start = novelty(squared_gaps(history), usable, honest) / present
+    start = discount_copies(squared_gaps(history), usable, honest) / present
     # Discounting copies and trimming together take at most twice the dishonest share.
     limits = Limits(
         trimmed=TRIMMED * bad_share,
@@ -41,16 +41,16 @@ def filter_workers(
         least_after_cut=least_after_cut(bad_share),
     )
     # A direction that is much wider now than in the history is new to it, as when the workers change at every step.
-    remembered = jnp.minimum(divide(_widest_variance(history, start), _widest_variance(clipped_gram, start)), 1)
+    remembered = jnp.minimum(safe_divide(_widest_variance(history, start), _widest_variance(clipped_gram, start)), 1)
     points = points_with_gram(remembered * history + (1 - remembered) * clipped_gram)
     # A worker who is merely far from the others is no danger once clipped, so only the spectral score counts.
     weights = clip * spectral_filter(points, start, present, limits, spectral_share=1).weight
-    return divide(weights, weights.sum()), history
+    return safe_divide(weights, weights.sum()), history
 
 
 def _widest_variance(gram: Float[Array, "workers workers"], weight: Float[Array, " workers"]) -> Float[Array, ""]:
     """The largest variance in any direction of the points with this Gram matrix."""
-    shares = divide(weight, weight.sum())
+    shares = safe_divide(weight, weight.sum())
     means = dot(gram, shares)
     centred = gram - means[:, None] - means[None] + dot(shares, means)
     return factorise(jnp.linalg.eigvalsh, centred * jnp.sqrt(jnp.outer(shares, shares)))[-1]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
-from jaxld._core.blocks import cut
+from jaxld._core.blocks import slice_block
 from jaxld._core.linalg import dot
 
 BLOCK = 2**20  # entries
@@ -42,10 +42,10 @@ def _fold_columns(step: Callable[[Array, Array, Any], Array], carry: Array, leaf
     blocks, rest = divmod(matrix.shape[1], size)
 
     def visit(i: Array, carry: Array) -> Array:
-        # A CPU would widen all of a bfloat16 leaf in order to slice it, but not its bits. The barrier keeps their
-        # reading inside the loop.
+        # To slice a bfloat16 leaf, a CPU would convert all of it to float32. So it is sliced as integers, and the
+        # barrier stops XLA from moving that view out of the loop.
         whole, begin = jax.lax.optimization_barrier((matrix, i * size))
-        bits = cut(whole.view(f"uint{8 * leaf.itemsize}"), begin, size, axis=1)
+        bits = slice_block(whole.view(f"uint{8 * leaf.itemsize}"), begin, size, axis=1)
         return step(carry, bits.view(leaf.dtype).astype(float), begin)
 
     carry = jax.lax.fori_loop(0, blocks, visit, carry) if blocks else carry

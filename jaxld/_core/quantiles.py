@@ -1,14 +1,16 @@
 """Weighted quantiles of many columns at once, by bisection.
 
-`jnp.quantile` sorts, which on a CPU takes longer than all the rest of the filter, and gathers sharded rows on one
-device. Bisection needs only sums over the rows.
+`jnp.quantile` sorts, which gathers sharded rows on one device, and on a CPU takes longer than all the rest of
+`robust_mean`. Bisection needs only sums over the rows.
 """
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxld._core.linalg import dot
+
+def quantile(values: Float[Array, " rows"], weight: Float[Array, " rows"], mass: ArrayLike) -> Float[Array, ""]:
+    return weighted_quantiles(values[:, None], weight, mass)[0]
 
 
 def weighted_quantiles(
@@ -25,7 +27,7 @@ def weighted_quantiles(
 
     def decide_bit(place: Array, code: Array) -> Array:
         trial = code | (sign >> place.astype(unsigned))
-        weight_below = dot(weight, (values < to_float(trial)[None]).astype(weight.dtype))
+        weight_below = jnp.sum(jnp.where(values < to_float(trial)[None], weight[:, None], 0), axis=0)
         return jnp.where(weight_below < mass, trial, code)
 
     columns = jnp.broadcast_shapes(values.shape[1:], jnp.shape(mass))
