@@ -1,11 +1,13 @@
 """Find the truth when most of the data is junk: list-decodable means and robust mixtures, in JAX."""
 
 from jaxld._core.result import Status
+from jaxld._core.stage import COMPILER_OPTIONS
 from jaxld.decode import Candidates, Certificate, Tree, certify, list_decode
 from jaxld.mean import RobustMean, robust_mean
 from jaxld.mixture import Mixture, SphericalMixture, learn_mixture
 
 __all__ = [
+    "COMPILER_OPTIONS",
     "Candidates",
     "Certificate",
     "Mixture",

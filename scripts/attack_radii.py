@@ -9,6 +9,11 @@ import jax
 import numpy as np
 
 import jaxld
+from jaxld._core.keys import own_key
+from jaxld._core.rows import read_rows
+from jaxld._core.stage import stage
+from jaxld.decode.settings import Settings, prepare
+from jaxld.decode.voronoi import voronoi_balls
 
 SHAPES = [(2000, 8, 0.1), (600, 40, 0.25), (4000, 2, 0.04)]  # rows, columns and alpha
 
@@ -90,10 +95,11 @@ def listed(**options: Any) -> Callable[[Case], float]:
 
 
 def without_sigma(case: Case) -> float:
+    """The real rows' largest spread is at most 1, and the guarantee is for the candidates whose sigma reaches that."""
     x, weight, _ = draw(case, case.alpha)
-    result = jaxld.list_decode(x, case.alpha, sample_weight=weight, key=case.key)
-    errors, finite = np.linalg.norm(result.means, axis=1), np.isfinite(result.radii)
-    return np.min(errors / np.asarray(result.radii), where=finite, initial=np.inf)
+    result = jax.device_get(jaxld.list_decode(x, case.alpha, sample_weight=weight, key=case.key))
+    wide = result.sigmas >= 1
+    return nearest_ratio(result.means[wide], result.radii[wide]) if wide.any() else np.nan
 
 
 def with_trusted_rows(case: Case) -> float:
@@ -107,6 +113,39 @@ def any_centres(case: Case) -> float:
     centres = x[case.rng.integers(len(x), size=8)] * case.rng.choice([0.1, 1], (8, 1))
     return nearest_ratio(
         centres, jaxld.certify(x, centres, case.alpha, sigma=1.0, sample_weight=weight, key=case.key).radii
+    )
+
+
+BALLS = stage("batch_size")(voronoi_balls)
+
+
+def split_among_cells(case: Case) -> float:
+    """The Voronoi certificate alone. Cells meet inside the real rows, along their widest split, and junk fills them."""
+    rng, cells, count = case.rng, case.rng.choice([1, 2, 3, 8]), int(np.ceil(case.alpha * case.rows))
+    real, ways = real_rows(rng, count, case.dim, degenerate=False), directions(rng, cells, case.dim)
+    for _ in range(10):  # spherical k-means
+        ways = 1e-6 * ways + np.eye(cells)[np.argmax(real @ ways.T, axis=1)].T @ real
+        ways /= np.linalg.norm(ways, axis=1, keepdims=True)
+    # The corner where the cells meet moves from the real mean to well outside the real rows.
+    centres = rng.uniform(2, 12) * ways
+    centres -= rng.uniform(0, 1) * centres[0]
+    noise = rng.choice([0.01, 1, 2]) * rng.standard_normal((case.rows - count, case.dim))
+    junk = centres[rng.integers(cells, size=len(noise))] + noise
+    junk[int(rng.uniform() * len(junk)) :] *= 1000
+    weight = np.exp(rng.choice([0, 0, 0.3, 1]) * rng.standard_normal(case.rows))
+    mean = rng.choice([0, 1e4]) * directions(rng, 1, case.dim)  # far from zero, float32 is coarse
+
+    weight[:count] *= case.alpha / (1 - case.alpha) * weight[count:].sum() / weight[:count].sum()
+    rows = read_rows(np.float32(np.r_[real, junk] + mean), weight, case.alpha)[0]
+    _, sample, problem = prepare(rows, 1.0, Settings.of(rows, case.alpha, 1, "gaussian", 1e-3), own_key(case.key))
+    unit, padding = float(sample.frame.unit), ((0, 8 - cells), (0, sample.x.shape[1] - case.dim))
+    given = np.pad(np.float32((centres + mean) / unit), padding)
+    balls = jax.device_get(BALLS(problem, given, np.arange(8) < cells, sample.sigma, 2048))
+    errors = np.linalg.norm(balls.centres[:, : case.dim] - mean / unit, axis=1)
+    return (
+        np.nan
+        if np.isposinf(balls.radii).any()
+        else np.min(errors / balls.radii, where=balls.radii > 0, initial=np.inf)
     )
 
 
@@ -160,6 +199,7 @@ ATTACKS = {
     "the same, size=2": (listed(polish=False, size=2), 10),
     "certify": (any_centres, 16),
     **{f"the same, flat or tight inliers, degree={d}": (degenerate_group(d), 3) for d in (1, 2, 3, 4)},
+    "the Voronoi certificate alone": (split_among_cells, 20),
     "robust_mean": (minority(1.0), 15),
     "robust_mean, no sigma": (minority(None), 15),
     "Mixture.certify": (components, 2),

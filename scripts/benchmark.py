@@ -1,12 +1,10 @@
-"""Error, list length, time and memory beside other clusterers. Run it on a quiet machine.
+"""Error and time beside other clusterers. Run it on a quiet machine.
 
 python scripts/benchmark.py decode mixture mean   # against scikit-learn, and faiss and ott-jax if installed
-python scripts/benchmark.py measured              # agreement with the labels of measured data
 python scripts/benchmark.py location              # robust_mean beside MinCovDet on measured data
 python scripts/benchmark.py device                # beside 25 plain Lloyd passes on the default device
-python scripts/benchmark.py lanes                 # the trees of several guesses stepped together, and in turn
-python scripts/benchmark.py cold                  # first-call time and peak memory, each in a new process
-python scripts/benchmark.py stages                # the main stages against this machine's peaks
+python scripts/benchmark.py batched               # many small problems under vmap
+python scripts/benchmark.py cold                  # first calls, with and without jit, each in a new process
 python scripts/benchmark.py growth                # time against rows, dimension, 1 / alpha and degree
 """
 
@@ -15,14 +13,10 @@ import functools
 import importlib.util
 import multiprocessing
 import os
-import resource
-import subprocess
-import sys
 import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -30,17 +24,11 @@ import jax.numpy as jnp
 import numpy as np
 from sklearn.cluster import HDBSCAN, KMeans
 from sklearn.covariance import MinCovDet
-from sklearn.datasets import load_digits, load_iris, load_wine
-from sklearn.metrics import adjusted_rand_score
+from sklearn.datasets import load_iris, load_wine
 from sklearn.mixture import GaussianMixture
-from sklearn.preprocessing import StandardScaler
 
 import jaxld
-from jaxld import datasets, multifilter
-from jaxld._core.rows import read_rows
-from jaxld._core.sample import take_sample
-from jaxld.decode.forest import plant, tails_of
-from jaxld.decode.walk import Problem, run_worklist
+from jaxld import datasets
 
 KEY = jax.random.key(0)
 DECODE = {name: (20_000, 64, 0.05) for name in ("decoys", "far_junk", "fog", "spikes", "crumbs", "line")}
@@ -158,33 +146,6 @@ def mixture() -> None:
     compare(problems, ours | peers(with_hdbscan=True))
 
 
-def measured() -> None:
-    """Labelled data that scikit-learn ships, as it is and spoiled. Peers get standardised columns.
-
-    Figures are means over five draws.
-    """
-    header("data", "jaxld", "KMeans", "GaussianMixture", "HDBSCAN")
-    for name, load in {"iris": load_iris, "wine": load_wine, "digits": load_digits}.items():
-        x, labels = load(return_X_y=True)
-        count, share = labels.max() + 1, np.bincount(labels).min() / len(x) / 2
-        for spoiled in (False, True):
-            scores = []
-            for seed in range(5):
-                rng, rows = np.random.default_rng(seed), x
-                if spoiled:  # a fifth more rows, uniform over twice the range; then each column in its own unit
-                    junk = x.min(0) + np.ptp(x, axis=0) * rng.uniform(-0.5, 1.5, (len(x) // 5, x.shape[1]))
-                    rows = np.concatenate([x, junk]) * 10 ** rng.uniform(-2, 2, x.shape[1])
-                standard = StandardScaler().fit_transform(rows)
-                found = [
-                    jaxld.learn_mixture(rows, share, key=jax.random.key(seed)).predict(rows),
-                    KMeans(count, n_init=10, random_state=seed).fit_predict(standard),
-                    GaussianMixture(count, random_state=seed).fit_predict(standard),
-                    HDBSCAN(int(share * len(x)), min_samples=10, copy=True).fit_predict(standard),
-                ]
-                scores.append([adjusted_rand_score(labels, np.asarray(each)[: len(x)]) for each in found])
-            row(name + ", mixed units and junk" * spoiled, *(f"{score:.2f}" for score in np.mean(scores, axis=0)))
-
-
 def mean() -> None:
     data = datasets.corrupted_gaussian(KEY, 40_000, 128, 0.8, "many_directions")
     x = jax.device_put(data.x)
@@ -244,57 +205,43 @@ def device() -> None:
         row(name, f"{ours:.3f} s", f"{plain:.3f} s", f"{ours / plain:.1f}", np.array_equal(result.means, call().means))
 
 
-def lanes() -> None:
-    """Twelve groups at four scales, with a guess for each scale."""
-    sigmas = np.geomspace(0.1, 3, 4, dtype=np.float32)
-    x = datasets.spherical_mixture(KEY, 20_000, 32, 12, 16, sigmas=np.repeat(sigmas, 3)).x
-    sample = take_sample(read_rows(x, None, 0.05)[0], 0.05, None, len(x), KEY, padded=True)
-    tails = tails_of(sample, 0.05, 1e-3, False)
-    problem = Problem(sample.x, sample.weight, plant(sample, sigmas / sample.frame.unit, tails, 0.05, KEY), tails, KEY)
-    header("nodes stepped together", "nodes", "time")
-    for count in (1, 2, 4):
-        took, (_, tree) = timed(functools.partial(run_worklist, problem, 1, 256, count, 1.0, int))
-        row(count, len(tree), f"{took:.2f} s")
+def batched() -> None:
+    """Many small problems under vmap, which is what a GPU is for here, and the same problems one after another."""
+    count = 8 if jax.default_backend() == "cpu" else 256
+    x = np.stack([datasets.spherical_mixture(key, 1000, 16, 4, 10, junk=0.1).x for key in jax.random.split(KEY, count)])
+    fits = {
+        "list_decode": lambda x: jaxld.list_decode(x, 0.1, size=16, key=KEY).means,
+        "learn_mixture": lambda x: jaxld.learn_mixture(x, 0.1, size=16, key=KEY).means,
+        "robust_mean": lambda x: jaxld.robust_mean(x, 0.2, key=KEY).mean,
+    }
+    header(f"{count} problems of 1,000 by 16", "first call under vmap", "later calls", "in turn, without jit")
+    for name, fit in fits.items():
+        call = functools.partial(jax.jit(jax.vmap(fit), compiler_options=jaxld.COMPILER_OPTIONS), x)
+        times = timed(call, 1, warm_up=False)[0], timed(call)[0], timed(lambda fit=fit: [fit(one) for one in x], 1)[0]
+        row(name, *(f"{took:.2f} s" for took in times))
 
 
-def first_call(name: str) -> tuple[str, ...]:
-    x = datasets.corrupted_gaussian(KEY, 20_000, 64, 0.05 if name != "robust_mean" else 0.95, "crumbs").x
-    call = functools.partial(getattr(jaxld, name), x, 0.05, sigma=1.0, key=KEY)
-    cold, warm = timed(call, 1, warm_up=False)[0], timed(call, warm_up=False)[0]
-    return name, f"{cold:.1f} s", f"{warm:.2f} s", f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MB"
+FIRST_CALLS = {
+    "list_decode": lambda x, size: jaxld.list_decode(x, 0.1, size=size, key=KEY),
+    "learn_mixture": lambda x, size: jaxld.learn_mixture(x, 0.1, size=size, key=KEY),
+    "certify": lambda x, size: jaxld.certify(x, x[:8], 0.1, sigma=1.0, key=KEY),
+    "robust_mean": lambda x, size: jaxld.robust_mean(x, 0.2, key=KEY),
+}
+
+
+def first_call(name: str, mode: str) -> str:
+    x = datasets.spherical_mixture(KEY, 2000, 64, 1 if name == "robust_mean" else 5, 10, junk=0.1).x
+    fit = functools.partial(FIRST_CALLS[name], size=None if mode == "eager" else 32)
+    call = {"eager": fit, "jit": jax.jit(fit), "options": jax.jit(fit, compiler_options=jaxld.COMPILER_OPTIONS)}[mode]
+    return f"{timed(lambda: call(x), 1, warm_up=False)[0]:.1f} s, then {1e3 * timed(lambda: call(x))[0]:.0f} ms"
 
 
 def cold() -> None:
-    header("estimator", "first call", "later calls", "peak memory of the process")
+    header("2,000 rows, 64 columns", "without jit", "under jit", "under jit, with `COMPILER_OPTIONS`")
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # for the new processes, before they compile anything
-    # A spawned process would inherit this one's peak memory, and JAX must not start before a fork.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([])
-    for name in ("list_decode", "learn_mixture", "robust_mean"):
-        with ProcessPoolExecutor(1, context) as pool:
-            row(*pool.submit(first_call, name).result())
-    command = [sys.executable, Path(__file__).with_name("quickstart.py")]
-    took = timed(lambda: subprocess.run(command, capture_output=True, check=True), warm_up=False)[0]
-    row("the whole quickstart", f"{took:.1f} s", "", "")
-
-
-def stages() -> None:
-    rows, dim = 65_536, 64
-    square, long = jnp.ones((2048, 2048)), jnp.ones(2**26)
-    flops = 2 * 2048**3 / timed(functools.partial(jax.jit(jnp.matmul), square, square))[0]
-    bandwidth = long.nbytes / timed(functools.partial(jax.jit(jnp.sum), long))[0]
-    x, weight = jax.random.normal(KEY, (rows, dim)), jnp.full(rows, 1 / rows)
-    subset = multifilter.Subset.of(x, weight, 1.0, 1.0, multifilter.Tails.of(weight, 0.05, dim))
-    calls = {  # the call, its necessary multiplications for each entry of x, and its necessary passes over x
-        "spectral check, degree 1": (lambda: multifilter.spectral_check(subset, 1, KEY), dim, 1),
-        "spectral check, degree 2": (lambda: multifilter.spectral_check(subset, 2, KEY), 46 * 2 * dim, 46),
-        "BasicMultifilter, 12 directions": (lambda: multifilter.linear_multifilter(subset, jnp.eye(12, dim)), 12, 1),
-    }
-    header("stage", "time", f"of {flops / 1e9:.0f} GFLOP/s", f"of {bandwidth / 1e9:.0f} GB/s")
-    for name, (call, products, passes) in calls.items():
-        took = timed(call)[0]
-        shares = 2 * products * x.size / took / flops, passes * x.nbytes / took / bandwidth
-        row(name, f"{1e3 * took:.1f} ms", *(f"{share:.0%}" for share in shares))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        for name in FIRST_CALLS:
+            row(name, *(pool.submit(first_call, name, mode).result() for mode in ("eager", "jit", "options")))
 
 
 def growth() -> None:
@@ -314,9 +261,7 @@ def growth() -> None:
 
 
 if __name__ == "__main__":
-    parts = {
-        part.__name__: part for part in (decode, mixture, measured, mean, location, device, lanes, cold, stages, growth)
-    }
+    parts = {part.__name__: part for part in (decode, mixture, mean, location, device, batched, cold, growth)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument(
         "parts", nargs="*", metavar="part", default=["decode", "mixture", "mean"], help=", ".join(parts)

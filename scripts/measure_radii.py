@@ -11,7 +11,7 @@ from jaxld import datasets
 KEY = jax.random.key(0)
 
 print("| separation | worst error | its radius |\n|---|---|---|")
-for separation in (7, 10, 12, 13, 14, 20):
+for separation in (7, 9, 10, 12, 14, 20):
     data = datasets.spherical_mixture(KEY, 20_000, 64, 20, separation)
     result = jaxld.list_decode(data.x, np.bincount(data.labels).min() / 20_000, sigma=1.0, degree=1, key=KEY)
     errors = pairwise_distances(data.model.means, result.means)

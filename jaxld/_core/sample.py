@@ -183,7 +183,7 @@ def take_sample(
 
 
 def too_many_incomplete(x: Float[Array, "rows dim"], shares: Float[Array, " rows"], dim: ArrayLike) -> Bool[Array, ""]:
-    """Whether many rows lack only some of their `dim` values. Those are likely to be real, and must not go unnoticed."""
+    """Whether many rows lack only some of their `dim` values. They are likely to be real, so this is reported."""
     missing = map_rows(lambda x: jnp.sum(~jnp.isfinite(x), axis=1, dtype=float), x)
     return jnp.sum(shares, where=(missing > 0) & (missing < dim)) > MOST_INCOMPLETE + 1e-6
 

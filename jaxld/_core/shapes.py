@@ -217,7 +217,7 @@ def _marginal(
 
 
 def _solve_if_incomplete(problem: tuple[Array, Array, Array, Array]) -> tuple[Array, Array]:
-    """One row's expected coordinates in the basis, and the log determinant of I + E B B' over the values that it has."""
+    """One row's expected coordinates in the basis, and the log determinant of I + E B B' over its known values."""
     basis, excess, row, absent = problem
 
     def solve() -> tuple[Array, Array]:

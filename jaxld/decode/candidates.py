@@ -21,8 +21,8 @@ from jaxld.decode.tree import Tree
 class Candidates(Result):
     """A short list of means, largest support first. The order says nothing about which is the true one.
 
-    If `sigma` was given, the true mean is within the radius of the candidate nearest to it. If not, it is within the
-    radius of some candidate, provided that the real rows spread no more than the largest of `sigmas`.
+    If `sigma` was given, the true mean is within the radius of the candidate nearest to it. If not, the same holds
+    among the candidates whose `sigmas` are at least the real rows' spread.
 
     Attributes:
         means: the candidates, each shaped like one row.

@@ -45,12 +45,13 @@ def list_decode(
 
     If that share are independent draws from one Gaussian with covariance at most `sigma**2 I`, then whatever the
     other rows are, the true mean is within `radii[i]` of its nearest candidate `i`, except with probability
-    `failure_probability`. Without `sigma`, junk can offer any scale, so it is within the radius of some candidate,
-    which need not be the nearest. Junk may be added but may not replace chosen real rows, weights may not depend
-    on the real rows' values, and no row may depend on `key`. docs/algorithm.md has the proof.
+    `failure_probability`. Without `sigma`, the same holds among the candidates whose `sigmas` are at least the real
+    rows' spread. Junk may be added but may not replace chosen real rows, weights may not depend on the real rows'
+    values, and no row may depend on `key`. docs/algorithm.md has the proof.
 
     Args:
         x: rows, as an array of shape (rows, dim) or (rows,), or a pytree of arrays with a common leading axis.
+            A row with NaN is junk, and the status says so if over 5% of the rows lack only some of their values.
         alpha: a lower bound on the share of real rows, at least 0.0001.
         key: a JAX random key.
         sigma: an upper bound on their standard deviation in any direction. If left out, the scales that the data

@@ -49,7 +49,7 @@ class Node(eqx.Module):
     radius: Float[Array, ""]
 
     @classmethod
-    def safe_sqrt(cls, keep: Array, sigma: ArrayLike, tails: Tails, dim: int) -> "Node":
+    def root(cls, keep: Array, sigma: ArrayLike, tails: Tails, dim: int) -> "Node":
         origin, count, unknown = jnp.zeros(dim), jnp.zeros((), int), jnp.array([-jnp.inf, jnp.inf], float)
         slab = origin.at[0].set(1), origin, unknown
         return cls(keep, jnp.asarray(sigma, float), tails.core, count, count, *slab, origin, unknown[1])
