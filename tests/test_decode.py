@@ -48,7 +48,7 @@ def test_a_gaussian_inside_a_larger_class_is_found_without_sigma(scales):
 def test_a_gaussian_inside_a_shell_is_found_without_sigma():
     x = np.random.default_rng(0).standard_normal((ROWS, DIM), np.float32)
     x[200:] = 5.8 * x[200:] / np.linalg.norm(x[200:], axis=1, keepdims=True) + 2 * np.eye(DIM)[0]
-    assert gaps(np.zeros(DIM), jaxld.list_decode(x, ALPHA, key=KEY)).min() < 0.6
+    assert gaps(x[:200].mean(0), jaxld.list_decode(x, ALPHA, key=KEY)).min() < 0.6
 
 
 def test_constant_columns_and_padding_do_not_hide_a_gaussian():

@@ -108,7 +108,8 @@ def test_derivatives(name):
     tangent = np.where(junk[:, None], 0, 0.5 * x + 1).astype(np.float32)
     forward = jax.jvp(outputs, (x,), (tangent,))[1]
     np.testing.assert_allclose(forward, np.sum(jacobian * tangent, axis=(1, 2)), rtol=1e-3, atol=1e-3)
-    difference = (outputs(x + 0.01 * tangent) - outputs(x - 0.01 * tangent)) / 0.02
+    # The step is long, since rounding changes the search's path a little, and a short step would magnify that.
+    difference = (outputs(x + 0.1 * tangent) - outputs(x - 0.1 * tangent)) / 0.2
     np.testing.assert_allclose(forward, difference, rtol=0.02, atol=0.01)
 
 

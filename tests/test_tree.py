@@ -38,9 +38,10 @@ def test_a_long_gaussian_stays_whole():
 
 
 def test_no_sphere_is_carved_out_of_a_flat_bar():
-    bars = (np.c_[rng.uniform(0, 50, 2000), rng.normal(size=2000)] for rng in map(np.random.default_rng, range(24)))
+    """The merge test is a significance test, so about one bar in a hundred is split by chance."""
+    bars = (np.c_[rng.uniform(0, 50, 2000), rng.normal(size=2000)] for rng in map(np.random.default_rng, range(120)))
     split = sum(len(jaxld.learn_mixture(bar, 0.02, key=KEY).valid) > 1 for bar in bars)
-    assert split == 0
+    assert split <= 1
 
 
 def test_the_quadratic_multifilter_finds_a_group_that_the_covariance_hides():

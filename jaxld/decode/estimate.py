@@ -93,7 +93,8 @@ def list_decode(
     # The list. No radius rests on how it is chosen.
     entries, unexplained, shapes, unmatched = None, sample.weight, None, False
     if polish and found and classes:
-        entries = with_hidden_spheres(classes.entries, rows, found, forest, guesses, alpha, seed_count(alpha), key)
+        seeds = seed_count(alpha)
+        entries = with_hidden_spheres(classes.entries, rows, sample, found, forest, guesses, alpha, seeds, key)
         unexplained, shapes = classes.unexplained, found.components.shapes
         if trusted is not None:
             entries, unmatched = with_trusted_group(entries, rows, sample, found, trusted, alpha)

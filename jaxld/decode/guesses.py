@@ -2,7 +2,8 @@
 
 Two rows of a spherical Gaussian are about sigma sqrt(2 dim) apart. So each of a few random rows, the probes, counts
 its distances to the others on a geometric grid of sigmas. It votes for each point of the grid from the first that holds
-half a group's weight, up to the first peak. A sigma with half a group's share of the votes is a guess.
+a third of a group's weight, up to the first peak. A group may straddle two points of the grid, so a sigma with a
+quarter of a group's share of the votes is a guess.
 """
 
 import jax
@@ -38,7 +39,7 @@ def _guess(sample: Sample, share: ArrayLike, key: PRNGKeyArray, known: Array | N
     x, grid = sample.x[index], RATIO ** jnp.arange(-GRID, GRID + 1.0)
     variances = squared_distances(x, Anchored.at(x[0], x)) / (2 * sample.frame.dim)
     places = jnp.clip(jnp.ceil(jnp.log(variances) / jnp.log(RATIO**2)), -GRID, GRID).astype(int) + GRID
-    elected = _votes(places, index[:, None] != index, share).mean(0, dtype=float) >= share / 2
+    elected = _votes(places, index[:, None] != index, share).mean(0, dtype=float) >= share / 4
 
     guesses = jnp.where(elected, grid, jnp.inf)
     if known is not None:
@@ -55,7 +56,7 @@ def _votes(
     counts = jax.vmap(lambda place: jnp.bincount(place, length=2 * GRID + 2))(jnp.where(counted, places, 2 * GRID + 2))
     pairs = counts.astype(float) / len(places)
     here, following = pairs[:, :-1], pairs[:, 1:]
-    holds_group = jnp.cumsum(here, axis=1) >= share / 2
+    holds_group = jnp.cumsum(here, axis=1) >= share / 3
     first_peak = jnp.argmax(holds_group & (here > 0) & (following <= RISING * here), axis=1, keepdims=True)
     return holds_group & (jnp.arange(2 * GRID + 1) <= first_peak)
 

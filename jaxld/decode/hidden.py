@@ -10,13 +10,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from jaxld._core.linalg import dot, safe_divide, safe_sqrt
+from jaxld._core.linalg import dot, safe_divide, safe_sqrt, squared_norm
 from jaxld._core.rows import Rows
+from jaxld._core.sample import Sample
 from jaxld._core.shapes import chi_square_cutoff
-from jaxld._core.stage import stage
+from jaxld._core.stage import stage, where_needed
 from jaxld._core.stats import effective_count
-from jaxld.decode.reduction import SPHERE, Entries
-from jaxld.decode.spheres import Background, Spheres, refine
+from jaxld.decode.reduction import DUPLICATE, SPHERE, Entries
+from jaxld.decode.spheres import Background, Spheres, membership_log_odds, refine
 from jaxld.decode.worklist import Forest
 from jaxld.search import HEAVY, Found
 
@@ -28,6 +29,7 @@ MOST_SPHERES = 16
 def with_hidden_spheres(
     entries: Entries,
     rows: Rows,
+    sample: Sample,
     found: Found,
     forest: Forest,
     guesses: Float[Array, " guesses"],
@@ -35,29 +37,55 @@ def with_hidden_spheres(
     seeds: int,
     key: PRNGKeyArray,
 ) -> Entries:
-    """`entries`, followed by those spheres. Their means are averages of the searched rows."""
-    batch, (log_density, dim) = found.batch, found.log_densities()
-    class_mass = jnp.maximum(found.batch_masses()[found.label], 1e-12)  # for each row
-    part = jnp.minimum(alpha / class_mass, LARGEST_PART)
-    background = Background(log_density + jnp.log((1 - part) / (part * class_mass)), dim)
-    spheres = refine(batch.x, batch.weight, background, forest, guesses, alpha, seeds, key)
+    """`entries`, followed by those spheres. They are fitted on the search's batch, and averaged over the sample."""
+    batch, (background, class_mass, part) = found.batch, _background(found, alpha)
+    spheres, dim = refine(batch.x, batch.weight, background, forest, guesses, alpha, seeds, key), background.dim
 
     # In log likelihood for each row: what a sphere's class loses by giving up the part, and what its parameters cost.
     # A light class that is too wide to be listed has no entry to duplicate, so its sphere need not do as well as it.
-    members, replaceable = jax.nn.sigmoid(spheres.log_odds) * batch.weight, ~entries.valid[found.label]
+    members = jax.nn.sigmoid(spheres.log_odds) * batch.weight
+    replaceable = ~jnp.append(entries.valid, True)[found.label]
     losses = -class_mass * jnp.log1p(-part) * jnp.where(replaceable & (part > 0.5), 0.5, 1)
-    loss = safe_divide(dot(members, losses), members.sum(1))
-    costs = jnp.where(spheres.held >= HEAVY * alpha, loss + (dim + 1) / effective_count(batch.weight), jnp.inf)
+    costs = safe_divide(dot(members, losses), members.sum(1)) + (dim + 1) / effective_count(batch.weight)
+    supported = (spheres.held >= HEAVY * alpha) & (members.sum(1) >= alpha / 4)
+    costs = jnp.where(supported & ~_coincides(spheres, entries, found), costs, jnp.inf)
     taken = _forward_selection(spheres, batch.weight, costs, min(seeds // 4 + 1, MOST_SPHERES))
+    centres, variances = spheres.centres[taken], spheres.variances[taken]
 
-    means, spreads, support = batch.averages(rows, jax.nn.sigmoid(spheres.log_odds[taken]))
-    sigmas = safe_sqrt(spheres.variances[taken])
-    thresholds = sigmas * jnp.sqrt(chi_square_cutoff(dim))
-    return entries.followed_by(Entries.of(means, sigmas, support, taken >= 0, spreads, thresholds, SPHERE))
+    def in_sample() -> Float[Array, "spheres rows"]:
+        whole = found._replace(batch=sample, label=found.label_of(sample.frame.lift(sample.x)))
+        squares = squared_norm(centres[:, None] - sample.x)
+        return membership_log_odds(squares, variances, _background(whole, alpha)[0])
+
+    if len(batch.x) == len(sample.x):
+        log_odds = spheres.log_odds[taken]
+    else:
+        log_odds = where_needed(taken[0] >= 0, in_sample, jnp.zeros((len(taken), len(sample.x))))
+    means, spreads, support = sample.averages(rows, jax.nn.sigmoid(log_odds))
+    thresholds = safe_sqrt(chi_square_cutoff(dim) * variances)
+    return entries.followed_by(
+        Entries.of(means, safe_sqrt(variances), support, taken >= 0, spreads, thresholds, SPHERE)
+    )
+
+
+def _background(found: Found, alpha: ArrayLike) -> tuple[Background, Float[Array, " rows"], Float[Array, " rows"]]:
+    """The search's mixture; and for each row, its class's weight and the part of that which a sphere would take."""
+    log_density, dim = found.log_densities()
+    class_mass = jnp.maximum(found.batch_masses()[found.label], 1e-12)
+    part = jnp.minimum(alpha / class_mass, LARGEST_PART)
+    return Background(log_density + jnp.log((1 - part) / (part * class_mass)), dim), class_mass, part
+
+
+def _coincides(spheres: Spheres, classes: Entries, found: Found) -> Bool[Array, " spheres"]:
+    """Whether a listed class has about the same mean, and is under twice as wide."""
+    means, spreads = jax.lax.stop_gradient((found.batch.frame.project(classes.means), classes.spreads))
+    near = squared_norm(spheres.centres[:, None] - means) <= DUPLICATE**2 * spheres.variances[:, None]
+    return jnp.any(classes.valid & near & (spreads**2 <= 4 * spheres.variances[:, None]), axis=1)
 
 
 class _Selection(NamedTuple):
     log_odds: Float[Array, "spheres rows"]  # against the background and the spheres that were taken
+    costs: Float[Array, " spheres"]  # infinite within a sigma of one that was taken
     taken: Int[Array, " most"]
     turn: Int[Array, ""]
     found: Bool[Array, ""]
@@ -67,13 +95,18 @@ def _forward_selection(
     spheres: Spheres, weight: Float[Array, " rows"], costs: Float[Array, " spheres"], most: int
 ) -> Int[Array, " most"]:
     """The best sphere joins the background, for as long as one gains more than it costs. Padded with -1."""
+    centres, variances = spheres.centres, spheres.variances
 
     def take_best(state: _Selection) -> _Selection:
         log_ratios = jax.nn.softplus(state.log_odds)  # of each row's density with the sphere, to that without
-        gains = dot(log_ratios, weight) - costs
+        gains = jnp.nan_to_num(dot(log_ratios, weight) - state.costs)
         best, found = jnp.argmax(gains), gains.max() > 0
-        taken = state.taken.at[state.turn].set(jnp.where(found, best, -1))
-        return _Selection(state.log_odds - log_ratios[best], taken, state.turn + 1, found)
+        alike = squared_norm(centres - centres[best]) <= jnp.minimum(variances, variances[best])
+        costs, taken = (
+            jnp.where(alike, jnp.inf, state.costs),
+            state.taken.at[state.turn].set(jnp.where(found, best, -1)),
+        )
+        return _Selection(state.log_odds - log_ratios[best], costs, taken, state.turn + 1, found)
 
-    start = _Selection(spheres.log_odds, jnp.full(most, -1), jnp.zeros((), int), jnp.asarray(True))
+    start = _Selection(spheres.log_odds, costs, jnp.full(most, -1), jnp.zeros((), int), jnp.asarray(True))
     return jax.lax.while_loop(lambda state: state.found & (state.turn < most), take_best, start).taken

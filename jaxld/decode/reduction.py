@@ -73,21 +73,20 @@ def leaves_to_keep(
     """The leaves whose own means should join the list `means`, the widest and farthest first.
 
     A leaf matters if the list has not `explained` its rows, or if it bears on the radii of entries with its sigma. It
-    is then left out only if an entry of about its sigma is near. Any other leaf is left out if any entry is within
-    twice its radius, as in the paper. Past `limit` entries, a leaf is let in only if its ball holds no candidate.
+    is then left out only if an entry of about its sigma is near. Past `limit` entries, a leaf is let in only if its
+    ball holds no such entry.
     """
     leaves = forest.leaves
-    matters = ~explained | jnp.any(valid[:, None] & (sigmas[:, None] == leaves.sigma), axis=0)
+    matters = forest.real & (~explained | jnp.any(valid[:, None] & (sigmas[:, None] == leaves.sigma), axis=0))
     near = jnp.where(explained, jnp.maximum(NEGLIGIBLE * leaves.radius, leaves.sigma), DUPLICATE * leaves.sigma)
 
     def gaps_to(mean: Array, sigma: Array, exists: ArrayLike = True) -> Float[Array, " leaves"]:
-        stands_in = exists & (~matters | ((leaves.sigma <= sigma) & (sigma <= WIDER * leaves.sigma)))
+        stands_in = exists & (leaves.sigma <= sigma) & (sigma <= WIDER * leaves.sigma)
         return jnp.where(stands_in, safe_sqrt(squared_norm(leaves.mean - mean)), jnp.inf)
 
     def wanted(state: _Reduction) -> Bool[Array, " leaves"]:
-        has_room = valid.sum() + state.kept.sum() < limit
-        tolerance = jnp.where(matters, jnp.where(has_room, near, leaves.radius), 2 * leaves.radius)
-        return forest.real & ~state.kept & ((state.gaps > tolerance) | jnp.isinf(state.gaps))
+        tolerance = jnp.where(valid.sum() + state.kept.sum() < limit, near, leaves.radius)
+        return matters & ~state.kept & ((state.gaps > tolerance) | jnp.isinf(state.gaps))
 
     def keep_next(state: _Reduction) -> _Reduction:
         widest = wanted(state) & (leaves.sigma == jnp.max(leaves.sigma, where=wanted(state), initial=0))

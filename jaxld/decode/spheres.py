@@ -58,12 +58,8 @@ def refine(
     def em_step(_: Array, spheres: Spheres) -> Spheres:
         centres, variances = spheres.centres, spheres.variances
         squares = squared_distances(centres, rows, 64 * dim * variances)
-        scaled = squares / variances[:, None]
-        log_density = -(scaled + dim * jnp.log(2 * math.pi * variances)[:, None]) / 2
-        other = background.log_density
-        other = jax.nn.logsumexp(log_density, axis=0) - math.log(len(centres)) if other is None else other
-        log_odds = jnp.minimum(log_density - other, (edge - scaled) / 2)
-        held = jnp.where(scaled <= edge, weight, 0).sum(1)
+        log_odds = membership_log_odds(squares, variances, background)
+        held = jnp.where(squares <= edge * variances[:, None], weight, 0).sum(1)
 
         members = jax.nn.sigmoid(log_odds) * weight
         shares = safe_divide(members, members.sum(1, keepdims=True))
@@ -76,6 +72,17 @@ def refine(
     variances = jnp.concatenate([sigmas, forest.leaves.sigma[leaves]]) ** 2 + 1e-24
     start = Spheres(centres, variances, jnp.zeros((len(centres), len(x))), jnp.zeros(len(centres)))
     return jax.lax.fori_loop(0, STEPS, em_step, start)
+
+
+def membership_log_odds(
+    squares: Float[Array, "spheres rows"], variances: Float[Array, " spheres"], background: Background
+) -> Float[Array, "spheres rows"]:
+    """The E step, from the rows' squared distances."""
+    scaled, (other, dim) = squares / variances[:, None], background
+    log_density = -(scaled + dim * jnp.log(2 * math.pi * variances)[:, None]) / 2
+    if other is None:
+        other = jax.nn.logsumexp(log_density, axis=0) - math.log(len(variances))
+    return jnp.minimum(log_density - other, (chi_square_cutoff(dim, EDGE) - scaled) / 2)
 
 
 def _neighbourhoods(

@@ -99,16 +99,17 @@ def spectral_check(subset: Subset, degree: int, key: PRNGKeyArray) -> Spectrum:
     def apply(vector: Array) -> Array:
         return weighted_features(vector, 1.0, -dot(mean, vector))
 
-    def lanczos_across(found: Array, run: tuple[Array, PRNGKeyArray]) -> tuple[Array, tuple[Array, Array]]:
+    def lanczos_across(found: Array, steps: Array) -> tuple[Array, tuple[Array, Array]]:
         """Lanczos in the space orthogonal to `found`."""
 
         def deflate(vector: Array) -> Array:
             return vector - dot(found, vector) * found
 
-        values, vectors = lanczos(lambda vector: deflate(apply(deflate(vector))), size, LEADING, *run)
+        start = jax.random.fold_in(key, steps)
+        values, vectors = lanczos(lambda vector: deflate(apply(deflate(vector))), size, LEADING, steps, start)
         return vectors[0], (values[0], vectors)
 
-    runs = jnp.array([FIRST_STEPS, LANCZOS_STEPS]), jax.random.split(key)
+    runs = jnp.array([FIRST_STEPS, LANCZOS_STEPS])
     (_, second), vectors = jax.lax.scan(lanczos_across, jnp.zeros(size), runs)[1]
     top = vectors[0, 0]
     # Lanczos falls short by a share `miss` with probability 1.648 sqrt(size) exp(-sqrt(miss) (2 steps - 1)) at most

@@ -94,7 +94,8 @@ def main_subroutine(
     x: Float[Array, "rows dim"], weight: Float[Array, " rows"], node: Node, tails: Tails, key: PRNGKeyArray, degree: int
 ) -> Outcome:
     """Try the multifilters from the cheapest up to `degree`, and certify the node as far as they looked."""
-    keys = jax.random.split(jax.random.fold_in(jax.random.fold_in(key, Draw.SPECTRA), node.depth), degree)
+    at_depth = jax.random.fold_in(jax.random.fold_in(key, Draw.SPECTRA), node.depth)
+    keys = [jax.random.fold_in(at_depth, number) for number in range(degree)]
     subset = Subset.of(x, jnp.where(node.keep, weight, 0), node.sigma, node.kept, tails)
     spectrum = spectral_check(subset, 1, keys[0])
     inherited = (

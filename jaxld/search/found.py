@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxld._core.blocks import map_rows, sum_by_label
-from jaxld._core.linalg import dot, squared_norm
+from jaxld._core.linalg import dot, safe_divide, squared_norm
 from jaxld._core.sample import Sample
+from jaxld._core.stats import average
 from jaxld.search.averages import Averages, likeliest
 from jaxld.search.components import Components
 
@@ -29,12 +30,13 @@ class Found(NamedTuple):
         scores, labels = map_rows(lambda x: likeliest(self.components, x, gaps=False), x)
         return jnp.where(scores[0] > -jnp.inf, labels[0], len(self.components.mass))
 
-    def batch_masses(self) -> Float[Array, " k"]:
-        return sum_by_label(self.batch.weight, self.label, len(self.components.mass))
+    def batch_masses(self) -> Float[Array, " k+1"]:
+        """Each component's weight in the batch, and then that of the junk."""
+        return sum_by_label(self.batch.weight, self.label, len(self.components.mass) + 1)
 
     def log_densities(self) -> tuple[Float[Array, " batch"], Float[Array, ""]]:
-        """The mixture's in the columns that vary, and how many do. Infinite for junk, whose density is not known."""
-        mass, x = self.batch_masses(), self.batch.frame.lift(self.batch.x)
+        """The mixture's in the columns that vary, and how many do. The junk counts as one more, round component."""
+        mass, x = self.batch_masses()[:-1], self.batch.frame.lift(self.batch.x)
         varies = jnp.any((x != x[jnp.argmax(self.batch.weight)]) & (self.batch.weight[:, None] > 0), axis=0)
         shapes, sigmas = self.components.shapes, self.components.sigmas
         shapes = dataclasses.replace(shapes, residual_dim=x.shape[1] - shapes.rank, residual_weight=jnp.ones(()))
@@ -46,8 +48,12 @@ class Found(NamedTuple):
         variances = along + shapes.residuals[:, None] * jnp.maximum(1 - squared_norm(shapes.basis.T), 0)
         log_widths = jnp.log(2 * jnp.pi * variances) / 2 + jnp.log(sigmas[:, None] * shapes.units)
         scores += jnp.sum(log_widths, axis=1, where=~varies)[labels]
-        log_densities = jnp.where(self.label < len(mass), jax.nn.logsumexp(scores, axis=0), jnp.inf)
-        return log_densities, jnp.maximum(varies.sum(dtype=float), 1)
+
+        dim, junk = jnp.maximum(varies.sum(dtype=float), 1), jnp.where(self.label < len(mass), 0, self.batch.weight)
+        squares = squared_norm(self.batch.x - average(self.batch.x, junk))
+        variance = safe_divide(dot(junk, squares), dim * junk.sum()) + 1e-24
+        as_junk = jnp.log(junk.sum()) - (squares / variance + dim * jnp.log(2 * jnp.pi * variance)) / 2
+        return jnp.where(junk > 0, as_junk, jax.nn.logsumexp(scores, axis=0)), dim
 
     def euclidean_thresholds(self, dim: ArrayLike) -> Float[Array, " k"]:
         """For spheres about the components' centres. Each still holds all of its rows."""
