@@ -146,7 +146,7 @@ def chi_square_bound(dim: ArrayLike, log_inv_delta: ArrayLike) -> Array:
     return jnp.add(dim + 2 * jnp.sqrt(jnp.multiply(dim, log_inv_delta)), 2 * log_inv_delta)
 
 
-def subset_mean_bound(share: Array, count: ArrayLike, dim: ArrayLike, log_inv_delta: ArrayLike) -> Array:
+def subset_mean_bound(share: ArrayLike, count: ArrayLike, dim: ArrayLike, log_inv_delta: ArrayLike) -> Array:
     """How far from zero the mean of any `share` of `count` standard Gaussian rows can lie, by Chevet's inequality."""
     sizes = 64  # a union bound covers so many shares, and the others are rounded down
     share = jnp.floor(jnp.minimum(share, 1) * sizes) / sizes

@@ -178,7 +178,7 @@ def _least_shares(
             terms + least.sum(0) - least + passed * (nu - theta**2) - (1 + 1 / gamma) * squared_deviation > 0.01
         )  # past rounding
 
-    possible = fits & (HIGH * count >= passed) & (LOW <= passed) & ~jax.vmap(refutes)(WITNESSES).any(0)
+    possible = fits & (HIGH * count >= passed) & (LOW <= passed) & ~jax.vmap(refutes)(jnp.asarray(WITNESSES)).any(0)
     return jnp.min(jnp.where(possible, LOW, jnp.inf), axis=1)
 
 

@@ -73,7 +73,7 @@ def _locate(
     """The mean of the rows in a convex cell, and how far from it the Gaussian that supplies them can be centred."""
     inside, dim, log_inv_delta = (depth >= 0).astype(float), y.shape[1], -jnp.log(chance)
     count = jnp.maximum((1 - eps) * inside.sum(), 1)
-    subset = Subset.of(y, inside, 1.0, 1.0, Tails(count, count, count, log_inv_delta, dim))
+    subset = Subset.of(y, inside, 1.0, 1.0, Tails(count, count, count, log_inv_delta, jnp.asarray(dim, float)))
     spectrum = spectral_check(subset, 1, key)
     from_junk = jnp.sqrt(spectrum.bounds[0] * eps / (1 - eps))
     noise = jnp.sqrt(chi_square_bound(dim, log_inv_delta) / count)
