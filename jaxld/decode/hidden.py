@@ -41,14 +41,15 @@ def with_hidden_spheres(
     batch, (background, class_mass, part) = found.batch, _background(found, alpha)
     spheres, dim = refine(batch.x, batch.weight, background, forest, guesses, alpha, seeds, key), background.dim
 
-    # In log likelihood for each row: what a sphere's class loses by giving up the part, and what its parameters cost.
+    members, count = jax.nn.sigmoid(spheres.log_odds) * batch.weight, effective_count(batch.weight)
+    losses = -class_mass * jnp.log1p(-part)  # of log likelihood, when a row's class gives up the part
     # A light class that is too wide to be listed has no entry to duplicate, so its sphere need not do as well as it.
-    members = jax.nn.sigmoid(spheres.log_odds) * batch.weight
-    replaceable = ~jnp.append(entries.valid, True)[found.label]
-    losses = -class_mass * jnp.log1p(-part) * jnp.where(replaceable & (part > 0.5), 0.5, 1)
-    costs = safe_divide(dot(members, losses), members.sum(1)) + (dim + 1) / effective_count(batch.weight)
+    # The junk is seldom Gaussian, so any sphere fits some of it a little better, and must do much better.
+    is_junk, is_replaceable = found.label == len(entries.valid), ~entries.valid[found.label] & (part > 0.5)
+    losses *= jnp.where(is_junk, 3, jnp.where(is_replaceable, 0.5, 1))
+    costs = safe_divide(dot(members, losses), members.sum(1)) + (dim + 1) / count
     supported = (spheres.held >= HEAVY * alpha) & (members.sum(1) >= alpha / 4)
-    costs = jnp.where(supported & ~_coincides(spheres, entries, found), costs, jnp.inf)
+    costs = jnp.where(supported & ~_coincides(spheres, entries, found, dim / (alpha * count)), costs, jnp.inf)
     taken = _forward_selection(spheres, batch.weight, costs, min(seeds // 4 + 1, MOST_SPHERES))
     centres, variances = spheres.centres[taken], spheres.variances[taken]
 
@@ -62,10 +63,8 @@ def with_hidden_spheres(
     else:
         log_odds = where_needed(taken[0] >= 0, in_sample, jnp.zeros((len(taken), len(sample.x))))
     means, spreads, support = sample.averages(rows, jax.nn.sigmoid(log_odds))
-    thresholds = safe_sqrt(chi_square_cutoff(dim) * variances)
-    return entries.followed_by(
-        Entries.of(means, safe_sqrt(variances), support, taken >= 0, spreads, thresholds, SPHERE)
-    )
+    sigmas, thresholds = safe_sqrt(variances), safe_sqrt(chi_square_cutoff(dim) * variances)
+    return entries.followed_by(Entries.of(means, sigmas, support, taken >= 0, spreads, thresholds, SPHERE))
 
 
 def _background(found: Found, alpha: ArrayLike) -> tuple[Background, Float[Array, " rows"], Float[Array, " rows"]]:
@@ -76,10 +75,10 @@ def _background(found: Found, alpha: ArrayLike) -> tuple[Background, Float[Array
     return Background(log_density + jnp.log((1 - part) / (part * class_mass)), dim), class_mass, part
 
 
-def _coincides(spheres: Spheres, classes: Entries, found: Found) -> Bool[Array, " spheres"]:
-    """Whether a listed class has about the same mean, and is under twice as wide."""
+def _coincides(spheres: Spheres, classes: Entries, found: Found, noise: Array) -> Bool[Array, " spheres"]:
+    """Whether a listed class is under twice as wide, and has the same mean but for a squared sampling `noise`."""
     means, spreads = jax.lax.stop_gradient((found.batch.frame.project(classes.means), classes.spreads))
-    near = squared_norm(spheres.centres[:, None] - means) <= DUPLICATE**2 * spheres.variances[:, None]
+    near = squared_norm(spheres.centres[:, None] - means) <= (DUPLICATE**2 + 2 * noise) * spheres.variances[:, None]
     return jnp.any(classes.valid & near & (spreads**2 <= 4 * spheres.variances[:, None]), axis=1)
 
 
