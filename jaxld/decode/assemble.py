@@ -20,6 +20,7 @@ from jaxld.decode.radii import Listed
 from jaxld.decode.reduction import SPHERE, Entries, leaves_to_keep
 from jaxld.decode.worklist import Forest
 from jaxld.multifilter import Tails
+from jaxld.multifilter.preference import LEAST_KEPT
 from jaxld.search import HEAVY
 
 LONGEST = 1.5  # times 1 / alpha, and twice that without sigma
@@ -58,7 +59,9 @@ def reduce_list(
     entries = dataclasses.replace(entries, sigmas=least_guess_above(guesses, entries.sigmas))
     entries = entries.heaviest(min(2 * length + 2, len(entries.valid)))
     entries = entries.only(entries.valid & (jnp.arange(len(entries.valid)) < limit))
-    kept = leaves_to_keep(located(entries), entries.sigmas, entries.valid, forest, leaves.support <= alpha / 4, limit)
+    # A leaf that holds the inliers keeps a share LEAST_KEPT of them, so less than that is no group of its own.
+    explained = (leaves.support < LEAST_KEPT * alpha) & entries.valid.any()
+    kept = leaves_to_keep(located(entries), entries.sigmas, entries.valid, forest, explained, limit)
     whole = entries.followed_by(leaves.only(kept))
     entries = whole.heaviest(length)
 
