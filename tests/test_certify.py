@@ -139,3 +139,11 @@ def test_junk_in_a_cell_is_allowed_for():
 def test_a_components_radius_is_infinite_where_the_assumptions_fail(stretch):
     x = in_a_row(np.random.default_rng(0), (ROWS, 30 * (stretch[0] == 1), 1)) * np.float32(stretch)
     assert np.isinf(jaxld.SphericalMixture(np.outer([0, -50], EAST), 1.0).certify(x, 0.01, key=KEY)).all()
+
+
+def test_one_process_certifies_in_both_precisions():
+    x, centres = ten_groups(20)
+    single = jaxld.certify(x, centres, ALPHA, sigma=1.0, key=KEY).radii
+    with jax.enable_x64(True):
+        double = np.asarray(jaxld.certify(x, centres, ALPHA, sigma=1.0, key=KEY).radii)
+    np.testing.assert_allclose(double, single, rtol=0.2)

@@ -81,8 +81,9 @@ def test_a_single_column_of_tied_values():
 
 
 @pytest.mark.parametrize("value", [0.0, 2.5, -1e20])
-def test_identical_rows(value):
-    x = np.full((ROWS, DIM), value, np.float32)
+@pytest.mark.parametrize("rows", [ROWS, 100])
+def test_identical_rows(value, rows):
+    x = np.full((rows, DIM), value, np.float32)
     results = [
         estimator(x, ALPHA, key=KEY) for estimator in (jaxld.list_decode, jaxld.learn_mixture, jaxld.robust_mean)
     ]

@@ -23,7 +23,7 @@ from jaxld.multifilter import Tails
 from jaxld.multifilter.preference import LEAST_KEPT
 from jaxld.search import HEAVY
 
-LONGEST = 1.5  # times 1 / alpha, and twice that without sigma
+LONGEST = 1.5  # times 1 / alpha; without sigma, classes and spheres may be twice as many
 
 
 class Reduced(NamedTuple):
@@ -61,7 +61,9 @@ def reduce_list(
     entries = entries.only(entries.valid & (jnp.arange(len(entries.valid)) < limit))
     # A leaf that holds the inliers keeps a share LEAST_KEPT of them, so less than that is no group of its own.
     explained = (leaves.support < LEAST_KEPT * alpha) & entries.valid.any()
-    kept = leaves_to_keep(located(entries), entries.sigmas, entries.valid, forest, explained, limit)
+    kept = leaves_to_keep(
+        located(entries), entries.sigmas, entries.valid, forest, explained, jnp.floor(LONGEST / alpha)
+    )
     whole = entries.followed_by(leaves.only(kept))
     entries = whole.heaviest(length)
 

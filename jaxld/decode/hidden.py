@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from jaxld._core.linalg import dot, safe_divide, safe_sqrt, squared_norm
+from jaxld._core.linalg import dot, rounding_error, safe_divide, safe_sqrt, squared_norm
 from jaxld._core.rows import Rows
 from jaxld._core.sample import Sample
 from jaxld._core.shapes import chi_square_cutoff
@@ -78,8 +78,9 @@ def _background(found: Found, alpha: ArrayLike) -> tuple[Background, Float[Array
 def _coincides(spheres: Spheres, classes: Entries, found: Found, noise: Array) -> Bool[Array, " spheres"]:
     """Whether a listed class is under twice as wide, and has the same mean but for a squared sampling `noise`."""
     means, spreads = jax.lax.stop_gradient((found.batch.frame.project(classes.means), classes.spreads))
-    near = squared_norm(spheres.centres[:, None] - means) <= (DUPLICATE**2 + 2 * noise) * spheres.variances[:, None]
-    return jnp.any(classes.valid & near & (spreads**2 <= 4 * spheres.variances[:, None]), axis=1)
+    tolerance = (DUPLICATE**2 + 2 * noise) * spheres.variances + (4 * rounding_error(spheres.centres)) ** 2
+    near = squared_norm(spheres.centres[:, None] - means) <= tolerance[:, None]
+    return jnp.any(classes.valid & near & (spreads**2 <= (4 * spheres.variances + tolerance)[:, None]), axis=1)
 
 
 class _Selection(NamedTuple):

@@ -33,12 +33,11 @@ BLOCK = 256  # rows whose density is tested at a time
 UNUSUAL = 0.004  # the chance that an inlier lies too far from its mean to be sure of passing the density test
 APART = 4  # a centre nearer than this to an earlier one gets no cell, since the two would halve one group
 LEAST_SHARE = 0.25  # if the fullest cell may hold less of the inliers, the tree's radius is the smaller
-DEPTHS = np.geomspace(1, 16, 16)
-EDGES = np.concatenate(
-    [[0, 0], expit(np.linspace(-6, 6, 126)), [1]]
-)  # of the intervals in which a cell's share may lie
+DEPTHS = np.geomspace(1, 16, 16, dtype=np.float32)
+# The ends of the intervals in which a cell's share may lie. The first interval is zero alone.
+EDGES = np.concatenate([[0, 0], expit(np.linspace(-6, 6, 126)), [1]], dtype=np.float32)
 LOW, HIGH = EDGES[:-1], EDGES[1:]
-WITNESSES = np.array(list(itertools.product(np.geomspace(1.5, 12, 10), np.linspace(0, 3, 7), (0.15, 0.35))))
+WITNESSES = tuple(itertools.product(np.geomspace(1.5, 12, 10), np.linspace(0, 3, 7), (0.15, 0.35)))
 
 
 class Balls(NamedTuple):
@@ -178,7 +177,9 @@ def _least_shares(
             terms + least.sum(0) - least + passed * (nu - theta**2) - (1 + 1 / gamma) * squared_deviation > 0.01
         )  # past rounding
 
-    possible = fits & (HIGH * count >= passed) & (LOW <= passed) & ~jax.vmap(refutes)(jnp.asarray(WITNESSES)).any(0)
+    possible = (
+        fits & (HIGH * count >= passed) & (LOW <= passed) & ~jax.vmap(refutes)(jnp.asarray(np.array(WITNESSES))).any(0)
+    )
     return jnp.min(jnp.where(possible, LOW, jnp.inf), axis=1)
 
 

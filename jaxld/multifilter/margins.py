@@ -36,7 +36,7 @@ def linear_margins(count: Float[Array, ""], most: float, dim: int, log_inv_delta
     """
     if not is_traced(count):
         entry = math.floor(COUNTS_PER_DECADE * math.log10(float(np.fmax(count, 1))))
-        return jnp.asarray(_table_entry(entry, dim, log_inv_delta))
+        return jnp.asarray(_table_entry(entry, dim, log_inv_delta).copy())
     entries = range(math.floor(COUNTS_PER_DECADE * math.log10(max(most, 1))) + 1)
     table = jnp.asarray(np.stack([_table_entry(entry, dim, log_inv_delta) for entry in entries]))
     return table[jnp.clip(COUNTS_PER_DECADE * jnp.log10(count), 0, entries[-1]).astype(int)]

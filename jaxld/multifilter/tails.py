@@ -21,7 +21,7 @@ MAX_DEGREE = 8
 # certificate's count of unusual inliers, its density test and its bound on all splits.
 EVENTS = 11
 # However many rows there are, measured classes keep some skew. So no margin is taken below these.
-_LEAST_MARGINS = np.array([min(0.25 / level**0.5, 1.5) - ndtri(level) if level else np.inf for level in LEVELS])
+_LEAST_MARGINS = tuple(min(0.25 / level**0.5, 1.5) - ndtri(level) if level else np.inf for level in LEVELS)
 
 
 class Tails(eqx.Module):
@@ -100,7 +100,7 @@ class Tails(eqx.Module):
         """
         if self.linear is None:
             return jnp.minimum(jnp.sqrt(self._variance / jnp.asarray(LEVELS)), self.radius)
-        return jnp.minimum(jnp.maximum(self.linear[sides - 1], jnp.asarray(_LEAST_MARGINS)), self.radius)
+        return jnp.minimum(jnp.maximum(self.linear[sides - 1], jnp.asarray(np.array(_LEAST_MARGINS))), self.radius)
 
     def distance_margins(self) -> Float[Array, " levels"]:
         """`margins` for the ball filter's distance from any point, to either side of a location that depends on it."""
