@@ -113,15 +113,11 @@ def top_eigenpairs(matrix: Float[Array, "n n"], count: int) -> tuple[Float[Array
     return values[::-1][:count], vectors.T[::-1][:count]
 
 
-def top_component(
-    gram: Float[Array, "n n"], shares: Float[Array, " n"], start: Array, steps: int
-) -> Float[Array, " n"]:
-    """Points' coordinates along their top principal axis, up to a factor, by power iteration on their Gram matrix."""
-    means = dot(gram, shares)
-    centred = gram - means[:, None] - means[None] + dot(shares, means)
+def subspace_iteration(apply: Callable[[Array], Array], start: Float[Array, "k n"], steps: int) -> Float[Array, "k n"]:
+    """Orthonormal rows that about span an operator's top k eigenvectors. `apply` maps each row."""
 
-    def power_step(_: Array, along: Array) -> Array:
-        return dot(centred, shares * safe_divide(along, safe_sqrt(dot(shares, along**2))))
+    def power_step(_: Array, axes: Array) -> Array:
+        return factorise(jnp.linalg.qr, normalise(apply(axes)).T)[0].T
 
     return jax.lax.fori_loop(0, steps, power_step, start)
 

@@ -9,7 +9,7 @@ from jax.scipy.stats import norm
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxld._core.blocks import map_rows, sum_by_label, sum_rows
-from jaxld._core.linalg import dot, factorise, normalise, safe_divide, safe_sqrt, squared_norm, top_eigenpairs
+from jaxld._core.linalg import dot, normalise, safe_divide, safe_sqrt, squared_norm, subspace_iteration, top_eigenpairs
 from jaxld._core.noise import hashed_uniform
 
 POWER_STEPS = 8
@@ -59,10 +59,7 @@ def principal_axes(
         second = sum_rows(lambda once, y: dot(dot(axes, y.T) * once, y), None, y)
         return second - dot(axes, shift)[:, None] * shift if about_mean else second
 
-    def power_step(_: Array, axes: Array) -> Array:
-        return factorise(jnp.linalg.qr, normalise(apply(axes)).T)[0].T
-
-    axes = jax.lax.fori_loop(0, 5, power_step, hashed_uniform(key, (count, dim)) - 0.5)
+    axes = subspace_iteration(apply, hashed_uniform(key, (count, dim)) - 0.5, steps=5)
     variances, mixes = top_eigenpairs(dot(apply(axes), axes.T), count)
     return shift, variances, dot(mixes, axes)
 

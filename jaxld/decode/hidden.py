@@ -1,7 +1,7 @@
 """Spherical Gaussians that hide inside the search's classes, as real rows do in long, flat or wider junk.
 
 Each refined sphere is tried as a part of the class that it lies in. It is listed if the class's rows are then likelier
-by more than its parameters cost, by Akaike's criterion.
+than chance would make them, by the likelihood ratio test.
 """
 
 from typing import NamedTuple
@@ -23,6 +23,7 @@ from jaxld.search import HEAVY, Found
 
 LARGEST_PART = 0.8  # of a class that a sphere may be; the rest keeps the class's shape
 MOST_SPHERES = 16
+DEVIATIONS = 3.5  # of the test; many spheres are tried, and the best is taken
 
 
 @stage("seeds")
@@ -47,7 +48,8 @@ def with_hidden_spheres(
     # The junk is seldom Gaussian, so any sphere fits some of it a little better, and must do much better.
     is_junk, is_replaceable = found.label == len(entries.valid), ~entries.valid[found.label] & (part > 0.5)
     losses *= jnp.where(is_junk, 3, jnp.where(is_replaceable, 0.5, 1))
-    costs = safe_divide(dot(members, losses), members.sum(1)) + (dim + 1) / count
+    by_chance = chi_square_cutoff(dim + 1, DEVIATIONS) / (2 * count)  # Wilks's theorem, for a mean and a variance
+    costs = safe_divide(dot(members, losses), members.sum(1)) + by_chance
     supported = (spheres.held >= HEAVY * alpha) & (members.sum(1) >= alpha / 4)
     costs = jnp.where(supported & ~_coincides(spheres, entries, found, dim / (alpha * count)), costs, jnp.inf)
     taken = _forward_selection(spheres, batch.weight, costs, min(seeds // 4 + 1, MOST_SPHERES))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxld._core.linalg import Anchored, dot, factorise, max_and_argmax, safe_divide, squared_norm
+from jaxld._core.linalg import Anchored, dot, factorise, max_and_argmax, safe_divide, squared_norm, subspace_iteration
 from jaxld._core.noise import hashed_uniform
 from jaxld.search.table import RANK, Table, directions
 
@@ -45,11 +45,12 @@ def project(table: Table, evidence: Float[Array, " rows"], key: PRNGKeyArray) ->
     if width > RANK:
         signs = directions(y - table.median) * evidence[:, None]
 
-        def power_step(_: Array, axes: Array) -> Array:
-            return factorise(jnp.linalg.qr, (dot(dot(axes, signs.T), signs) + 1e-6 * axes).T)[0].T * table.varies
+        def second_moment(axes: Array) -> Array:
+            return (dot(dot(axes, signs.T), signs) + 1e-6 * axes) * table.varies
 
-        start = (hashed_uniform(key, (rank, width), 20) - 0.5) * table.varies
-        basis = jnp.where(table.dim > RANK, jax.lax.fori_loop(0, POWER_STEPS, power_step, start), basis)
+        start = hashed_uniform(key, (rank, width), 20) - 0.5
+        axes = subspace_iteration(second_moment, start, POWER_STEPS) * table.varies
+        basis = jnp.where(table.dim > RANK, axes, basis)
 
     def across(points: Array) -> Array:
         return points - dot(dot(points, basis.T), basis) if width > RANK else points[..., :0]

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxld._core.linalg import dot, safe_divide, safe_sqrt, top_component
+from jaxld._core.linalg import dot, safe_divide, safe_sqrt, subspace_iteration
 from jaxld.workers.copies import discount_copies, squared_gaps
 
 POWER_STEPS = 12
@@ -93,8 +93,7 @@ def _candidate_sets(
         room = honest - jnp.cumsum(weight[order]) + weight[order]
         return jnp.zeros_like(weight).at[order].set(jnp.clip(room, 0, weight[order]))
 
-    start = jax.random.normal(key, weight.shape)
-    along = top_component(-history, safe_divide(weight, weight.sum()), start, POWER_STEPS)
+    along = _top_component(-history, safe_divide(weight, weight.sum()), key)
     rankings = [
         -votes[None],  # those who were chosen before
         jnp.stack([along, -along]),  # either end of the top principal axis, where shifted junk lies
@@ -104,3 +103,13 @@ def _candidate_sets(
     sets = jax.vmap(take_first)(jnp.concatenate(rankings))
     # Those who are absent may be the dishonest ones, and everyone present is then the best set.
     return jnp.concatenate([sets, jnp.where(usable.all(), sets[0], weight)[None]])
+
+
+def _top_component(
+    gram: Float[Array, "workers workers"], shares: Float[Array, " workers"], key: PRNGKeyArray
+) -> Float[Array, " workers"]:
+    """The workers' coordinates along their top principal axis, up to a factor."""
+    means = dot(gram, shares)
+    centred = gram - means[:, None] - means[None] + dot(shares, means)
+    start = jax.random.normal(key, (1, len(shares)))
+    return subspace_iteration(lambda along: dot(along * shares, centred), start, POWER_STEPS)[0]
