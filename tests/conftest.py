@@ -11,6 +11,7 @@ import pytest
 
 XLA_FLAGS = "--xla_cpu_parallel_codegen_split_count=1"  # the workers keep the cores busy already
 XLA_FLAGS += " --xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
+XLA_FLAGS += " --xla_backend_extra_options=xla_cpu_disable_loop_unrolling=true"
 if jax.__version_info__ < (0, 11):
     XLA_FLAGS += " --xla_cpu_use_fusion_emitters=false"
 

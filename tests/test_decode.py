@@ -51,6 +51,13 @@ def test_a_gaussian_inside_a_shell_is_found_without_sigma():
     assert gaps(x[:200].mean(0), jaxld.list_decode(x, ALPHA, key=KEY)).min() < 0.6
 
 
+def test_a_gaussian_that_the_search_leaves_among_heavy_tailed_junk_is_found():
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        x = np.r_[rng.normal(size=(100, 6)), 3 * rng.standard_cauchy((900, 6)) + 2]
+        assert gaps(np.zeros(6), jaxld.list_decode(x, ALPHA, key=jax.random.key(seed))).min() < 1
+
+
 def test_constant_columns_and_padding_do_not_hide_a_gaussian():
     x = np.random.default_rng(0).standard_normal((ROWS, DIM), np.float32)
     x[200:] = 2 * x[200:] + 3 * np.eye(DIM)[0]

@@ -61,9 +61,8 @@ def reduce_list(
     entries = entries.only(entries.valid & (jnp.arange(len(entries.valid)) < limit))
     # A leaf that holds the inliers keeps a share LEAST_KEPT of them, so less than that is no group of its own.
     explained = (leaves.support < LEAST_KEPT * alpha) & entries.valid.any()
-    kept = leaves_to_keep(
-        located(entries), entries.sigmas, entries.valid, forest, explained, jnp.floor(LONGEST / alpha)
-    )
+    usual_length = jnp.floor(LONGEST / alpha)
+    kept = leaves_to_keep(located(entries), entries.sigmas, entries.valid, forest, explained, usual_length)
     whole = entries.followed_by(leaves.only(kept))
     entries = whole.heaviest(length)
 

@@ -44,10 +44,9 @@ def with_hidden_spheres(
 
     members, count = jax.nn.sigmoid(spheres.log_odds) * batch.weight, effective_count(batch.weight)
     losses = -class_mass * jnp.log1p(-part)  # of log likelihood, when a row's class gives up the part
-    # A light class that is too wide to be listed has no entry to duplicate, so its sphere need not do as well as it.
-    # The junk is seldom Gaussian, so any sphere fits some of it a little better, and must do much better.
-    is_junk, is_replaceable = found.label == len(entries.valid), ~entries.valid[found.label] & (part > 0.5)
-    losses *= jnp.where(is_junk, 3, jnp.where(is_replaceable, 0.5, 1))
+    # Light junk, or a light class that is too wide to be listed, has no entry. Its sphere need not do as well as it.
+    is_replaceable = ~jnp.append(entries.valid, False)[found.label] & (part > 0.5)
+    losses *= jnp.where(is_replaceable, 0.5, 1)
     by_chance = chi_square_cutoff(dim + 1, DEVIATIONS) / (2 * count)  # Wilks's theorem, for a mean and a variance
     costs = safe_divide(dot(members, losses), members.sum(1)) + by_chance
     supported = (spheres.held >= HEAVY * alpha) & (members.sum(1) >= alpha / 4)
@@ -71,7 +70,7 @@ def with_hidden_spheres(
 
 def _background(found: Found, alpha: ArrayLike) -> tuple[Background, Float[Array, " rows"], Float[Array, " rows"]]:
     """The search's mixture; and for each row, its class's weight and the part of that which a sphere would take."""
-    log_density, dim = found.log_densities()
+    log_density, dim = found.log_densities(alpha)
     class_mass = jnp.maximum(found.batch_masses()[found.label], 1e-12)
     part = jnp.minimum(alpha / class_mass, LARGEST_PART)
     return Background(log_density + jnp.log((1 - part) / (part * class_mass)), dim), class_mass, part
@@ -104,10 +103,8 @@ def _forward_selection(
         gains = jnp.nan_to_num(dot(log_ratios, weight) - state.costs)
         best, found = jnp.argmax(gains), gains.max() > 0
         alike = squared_norm(centres - centres[best]) <= jnp.minimum(variances, variances[best])
-        costs, taken = (
-            jnp.where(alike, jnp.inf, state.costs),
-            state.taken.at[state.turn].set(jnp.where(found, best, -1)),
-        )
+        costs = jnp.where(alike, jnp.inf, state.costs)
+        taken = state.taken.at[state.turn].set(jnp.where(found, best, -1))
         return _Selection(state.log_odds - log_ratios[best], costs, taken, state.turn + 1, found)
 
     start = _Selection(spheres.log_odds, costs, jnp.full(most, -1), jnp.zeros((), int), jnp.asarray(True))

@@ -48,9 +48,8 @@ def with_trusted_group(
     as_near = squared_norm(centre - entries.means[best]) <= squared_norm(centre - mean) + frame.dim * spread**2 / count
     # The trusted rows fit no group if they are beyond the reach of the nearest rows, and those are beyond theirs.
     spread = jnp.maximum(spread, 1e-6 * jnp.abs(centre).max())
-    unmatched = squared_norm(centre - mean) > chi_square_cutoff(frame.dim) * jnp.maximum(
-        scatter / (count * frame.dim), spread**2
-    )
+    variance = jnp.maximum(scatter / (count * frame.dim), spread**2)
+    unmatched = squared_norm(centre - mean) > chi_square_cutoff(frame.dim) * variance
     agrees = entries.valid[best] & (held[best] > held.sum() / 2) & as_near & ~unmatched
 
     entries = dataclasses.replace(entries, trusted=agrees & (jnp.arange(len(entries.valid)) == best))

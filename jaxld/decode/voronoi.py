@@ -37,6 +37,7 @@ DEPTHS = np.geomspace(1, 16, 16, dtype=np.float32)
 # The ends of the intervals in which a cell's share may lie. The first interval is zero alone.
 EDGES = np.concatenate([[0, 0], expit(np.linspace(-6, 6, 126)), [1]], dtype=np.float32)
 LOW, HIGH = EDGES[:-1], EDGES[1:]
+# The triples (theta, nu / theta^2, gamma) that are tried in step 4 of the proof.
 WITNESSES = tuple(itertools.product(np.geomspace(1.5, 12, 10), np.linspace(0, 3, 7), (0.15, 0.35)))
 
 
@@ -80,9 +81,8 @@ def voronoi_balls(
     def ball(j: Array, balls: Balls) -> Balls:
         cell = Subset.of(x, jnp.where(nearest.label == j, weight, 0), sigma, least[j], tails)
         radius = sigma * certificate(cell, spectral_check(cell, 1, jax.random.fold_in(key, Draw.CELLS)), 1)
-        return Balls(
-            balls.centres.at[j].set(cell.mean), balls.radii.at[j].set(jnp.where(least[j] <= 1, radius, -jnp.inf))
-        )
+        radius = jnp.where(least[j] <= 1, radius, -jnp.inf)
+        return Balls(balls.centres.at[j].set(cell.mean), balls.radii.at[j].set(radius))
 
     worthwhile = (count > 0) & (passed > 0) & (least.min() >= LEAST_SHARE)
     start = Balls(centres, jnp.full(len(centres), jnp.where(worthwhile, -jnp.inf, jnp.inf)))
@@ -102,9 +102,8 @@ def _is_sparse(
     batch, tested = Anchored.at(pivot, x[index]), tested & (weight > 0)
     # Each other inlier is this near to a usual one with probability 1/2 or more. Chernoff's bound covers them all.
     limit, expected = (tails.dim + _usual_square(tails)) * sigma**2, (tails.mass - weight.max()) / 2
-    enough = expected - safe_sqrt(
-        2 * (tails.surprise + jnp.log(tails.rows)) * expected * batch_weight.max(initial=step)
-    )
+    log_inv_delta = tails.surprise + jnp.log(tails.rows)
+    enough = expected - safe_sqrt(2 * log_inv_delta * expected * batch_weight.max(initial=step))
     queue = jnp.nonzero(tested, size=len(x) + BLOCK, fill_value=len(x))[0]
 
     def test_block(number: Array, sparse: Array) -> Array:
@@ -140,9 +139,8 @@ def _depths(
     def add_faces(j: Array, faces: _Faces) -> _Faces:
         """The face of each other cell that lies towards centre j."""
         difference = (1 - ROUNDING) * squared_norm(x - centres[j]) - (1 + ROUNDING) * nearest.squares
-        depth = jnp.where(
-            (nearest.label != j) & (shares > 0), difference / (2 * gaps[j, nearest.label] * sigma), jnp.inf
-        )
+        in_other_cell = (nearest.label != j) & (shares > 0)
+        depth = jnp.where(in_other_cell, difference / (2 * gaps[j, nearest.label] * sigma), jnp.inf)
         sums = sum_by_label(shares[:, None] * jnp.maximum(DEPTHS - depth[:, None], 0), nearest.label, len(centres))
         return _Faces(jnp.maximum(faces.shortfall, sums), jnp.maximum(faces.overshoot, -depth.min()))
 
@@ -173,13 +171,12 @@ def _least_shares(
         ends = [k * (2 * theta * depths + (1 - 2 * k / passed) * depths**2 - nu) for k in (LOW, HIGH)]  # concave in k
         terms = jnp.where(fits, jnp.minimum(*ends) - (1 + gamma) * expected, jnp.inf)
         least = jax.lax.cummin(terms, axis=1)[:, others_most]
-        return (
-            terms + least.sum(0) - least + passed * (nu - theta**2) - (1 + 1 / gamma) * squared_deviation > 0.01
-        )  # past rounding
+        others = least.sum(0) - least
+        total = terms + others + passed * (nu - theta**2) - (1 + 1 / gamma) * squared_deviation
+        return total > 0.01  # more than rounding could make it
 
-    possible = (
-        fits & (HIGH * count >= passed) & (LOW <= passed) & ~jax.vmap(refutes)(jnp.asarray(np.array(WITNESSES))).any(0)
-    )
+    refuted = jax.vmap(refutes)(jnp.asarray(np.array(WITNESSES))).any(0)
+    possible = fits & (HIGH * count >= passed) & (LOW <= passed) & ~refuted
     return jnp.min(jnp.where(possible, LOW, jnp.inf), axis=1)
 
 

@@ -127,10 +127,8 @@ def _estimate(rows: Rows, eps: ArrayLike, sigma: ArrayLike | None, key: PRNGKeyA
     # Unusable rows count towards eps, and the filter is given what is left of it.
     given = safe_divide(jnp.where(usable, fixed_weight, 0), fixed_weight.sum())
     usable_share = given.sum()
-    shares, eps_left = (
-        safe_divide(given, usable_share),
-        jnp.maximum(1 - safe_divide(jnp.asarray(1 - eps), usable_share), 0),
-    )
+    shares = safe_divide(given, usable_share)
+    eps_left = jnp.maximum(1 - safe_divide(jnp.asarray(1 - eps), usable_share), 0)
     filtered = filter_rows(jnp.where(usable[:, None], fixed_x, 0), shares, eps_left, sigma, dim, key)
 
     fractions = filtered.fractions

@@ -1,4 +1,4 @@
-"""`reduce_dimension`: the search's subspace, in the caller's units."""
+"""`reduce_dimension`: the subspace of the paper's learner, in the caller's units."""
 
 from typing import Any
 

@@ -43,13 +43,20 @@ class Background(NamedTuple):
 
 
 def scattered_scores(table: Table, dim: Array) -> Float[Array, " rows"]:
-    """Log count times density of junk that is uniform in direction and in log distance, in `dim` dimensions."""
-    squares = squared_norm(table.y - table.median) + 1e-24
-    core = quantile(squares, table.mass, jnp.minimum(1, table.mass.sum() / 2))  # within this the density is flat
-    log_surface = math.log(2) + dim / 2 * math.log(math.pi) - gammaln(dim / 2)
-    log_count = jnp.log(SCATTERED * table.evidence.sum())
-    scores = log_count - math.log(DECADES * math.log(10)) - log_surface - dim / 2 * jnp.log(jnp.maximum(squares, core))
+    """Log count times density of scattered junk, in `dim` dimensions."""
+    log_densities = scattered_log_densities(table.y - table.median, table.mass, dim)
+    scores = jnp.log(SCATTERED * table.evidence.sum()) + log_densities
     return jnp.where(table.varies.any(), scores, -jnp.inf)  # equal rows are a group
+
+
+def scattered_log_densities(
+    offsets: Float[Array, "rows dim"], mass: Float[Array, " rows"], dim: Array
+) -> Float[Array, " rows"]:
+    """Uniform in direction and in log distance; but flat within the ball that holds a `mass` of 1, or half of it."""
+    squares = squared_norm(offsets) + 1e-24
+    core = quantile(squares, mass, jnp.minimum(1, mass.sum() / 2))
+    log_surface = math.log(2) + dim / 2 * math.log(math.pi) - gammaln(dim / 2)
+    return -math.log(DECADES * math.log(10)) - log_surface - dim / 2 * jnp.log(jnp.maximum(squares, core))
 
 
 def fills_the_box(x: Float[Array, "rows dim"], members: Float[Array, "k rows"]) -> Bool[Array, " k"]:

@@ -17,15 +17,11 @@ def with_count(
 
     def join(turn: Array, label: Array) -> Array:
         """The pair whose union adds least to the scatter. The last heavy group then takes the number that is freed."""
-        (counts, means, _), last, slot = (
-            moments(table.y, table.evidence, label, slots),
-            heavy - 1 - turn,
-            jnp.arange(slots),
-        )
+        counts, means, _ = moments(table.y, table.evidence, label, slots)
+        last, slot = heavy - 1 - turn, jnp.arange(slots)
         costs = squared_norm(means[:, None] - means) / (1 / counts[:, None] + 1 / counts)
-        first, second = jnp.divmod(
-            jnp.argmin(jnp.where((slot[:, None] < slot) & (slot <= last), costs, jnp.inf)), slots
-        )
+        is_pair = (slot[:, None] < slot) & (slot <= last)
+        first, second = jnp.divmod(jnp.argmin(jnp.where(is_pair, costs, jnp.inf)), slots)
         return jnp.where(label == second, first, jnp.where(label == last, second, label))
 
     def halve(new: Array, label: Array) -> Array:

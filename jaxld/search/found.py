@@ -12,6 +12,7 @@ from jaxld._core.linalg import dot, safe_divide, squared_norm
 from jaxld._core.sample import Sample
 from jaxld._core.stats import average
 from jaxld.search.averages import Averages, likeliest
+from jaxld.search.background import scattered_log_densities
 from jaxld.search.components import Components
 
 
@@ -23,6 +24,7 @@ class Found(NamedTuple):
     batch: Sample  # the rows that were searched
     places: Int[Array, " batch"]  # theirs in the sample
     label: Int[Array, " batch"]  # past the last slot for junk
+    median: Float[Array, " span"]  # of the batch, in its own coordinates
     crowded: Bool[Array, ""]  # whether heavy groups fill the slots, so that more may have gone unseen
 
     def label_of(self, x: Float[Array, "rows dim"]) -> Int[Array, " rows"]:
@@ -34,8 +36,8 @@ class Found(NamedTuple):
         """Each component's weight in the batch, and then that of the junk."""
         return sum_by_label(self.batch.weight, self.label, len(self.components.mass) + 1)
 
-    def log_densities(self) -> tuple[Float[Array, " batch"], Float[Array, ""]]:
-        """The mixture's in the columns that vary, and how many do. The junk counts as one more, round component."""
+    def log_densities(self, share: ArrayLike) -> tuple[Float[Array, " batch"], Float[Array, ""]]:
+        """The mixture's in the columns that vary, and how many do. `share` is the least weight of a group."""
         mass, x = self.batch_masses()[:-1], self.batch.frame.lift(self.batch.x)
         varies = jnp.any((x != x[jnp.argmax(self.batch.weight)]) & (self.batch.weight[:, None] > 0), axis=0)
         shapes, sigmas = self.components.shapes, self.components.sigmas
@@ -50,10 +52,17 @@ class Found(NamedTuple):
         scores += jnp.sum(log_widths, axis=1, where=~varies)[labels]
 
         dim, junk = jnp.maximum(varies.sum(dtype=float), 1), jnp.where(self.label < len(mass), 0, self.batch.weight)
-        squares = squared_norm(self.batch.x - average(self.batch.x, junk))
-        variance = safe_divide(dot(junk, squares), dim * junk.sum()) + 1e-24
-        as_junk = jnp.log(junk.sum()) - (squares / variance + dim * jnp.log(2 * jnp.pi * variance)) / 2
+        as_junk = self._junk_log_densities(junk, dim, share)
         return jnp.where(junk > 0, as_junk, jax.nn.logsumexp(scores, axis=0)), dim
+
+    def _junk_log_densities(self, junk: Float[Array, " batch"], dim: Array, share: ArrayLike) -> Float[Array, " batch"]:
+        """The rows that have the weights `junk` are scattered over many scales, or one round Gaussian."""
+        x = self.batch.x
+        squares = squared_norm(x - average(x, junk))
+        variance = safe_divide(dot(junk, squares), dim * junk.sum()) + 1e-24
+        as_round = -(squares / variance + dim * jnp.log(2 * jnp.pi * variance)) / 2
+        as_scattered = scattered_log_densities(x - self.median, self.batch.weight / share, dim)
+        return jnp.log(junk.sum()) + jnp.maximum(as_round, as_scattered)
 
     def euclidean_thresholds(self, dim: ArrayLike) -> Float[Array, " k"]:
         """For spheres about the components' centres. Each still holds all of its rows."""

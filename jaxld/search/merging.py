@@ -48,9 +48,8 @@ def merge(
     def consider_best_pair(state: _Linkage) -> _Linkage:
         groups, heavy = state.groups, state.groups.mass >= HEAVY
         settled = state.refused.sum(1) > REFUSALS  # the diagonal counts one
-        barred = (
-            state.refused | (settled[:, None] & settled) | (heavy[:, None] & heavy & (heavy.sum() <= limits.fewest))
-        )
+        needed = heavy & (heavy.sum() <= limits.fewest)
+        barred = state.refused | (settled[:, None] & settled) | (needed[:, None] & needed)
         best, partner = max_and_argmax(jnp.where(barred, 0, groups.affinity(table.least_rows)))
         first = jnp.argmax(best)
         pair = jnp.stack([first, partner[first]])

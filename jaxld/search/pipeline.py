@@ -42,6 +42,12 @@ class _Classes(NamedTuple):
     fit: Fit
 
 
+class _Searched(NamedTuple):
+    components: Components
+    label: Int[Array, " rows"]
+    median: Float[Array, " dim"]
+
+
 def batch_size(rows: int, share: float, count: int | None = None) -> int:
     """All of the rows, if that is nearly as many as the search needs.
 
@@ -68,9 +74,9 @@ def search(
 
     learn_units = sample.sigma is None and sample.frame.basis is None
     options = {"spheres": spheres, "pieces": pieces, "count": count}
-    components, label = _search(batch.x, batch.weight, share, sample.sigma, learn_units, rows.dim, key, **options)
-    averages, components, crowded = _last_pass(rows, sample.frame, components, pieces)
-    return Found(averages, components, batch, index, label, crowded)
+    searched = _search(batch.x, batch.weight, share, sample.sigma, learn_units, rows.dim, key, **options)
+    averages, components, crowded = _last_pass(rows, sample.frame, searched.components, pieces)
+    return Found(averages, components, batch, index, searched.label, searched.median, crowded)
 
 
 @stage("size")
@@ -91,7 +97,7 @@ def _search(
     spheres: int,
     pieces: int,
     count: ArrayLike | None,
-) -> tuple[Components, Int[Array, " rows"]]:
+) -> _Searched:
     """`dim` is the number of the caller's columns. There are so many slots for `spheres` and for `pieces`."""
     x, weight = replicate((x, weight), x)
     limits = Limits(0 if count is None else count, jnp.inf if sigma is None else sigma)
@@ -129,7 +135,9 @@ def _search(
     usable = (sphere < KINDS) | (label < pieces)  # a light group that touches no other is junk for good
     blank = Space.blank(projection), Fit.blank(pieces, projection)
     label, usable, space, fit = jax.lax.fori_loop(0, 1 + MERGES, one_round, _Classes(label, usable, *blank))
-    return components_of(table, projection, space, fit, label, jnp.where(usable, spheres, sphere), spheres, dim), label
+    clump = jnp.where(usable, spheres, sphere)
+    components = components_of(table, projection, space, fit, label, clump, spheres, dim)
+    return _Searched(components, label, median=table.origin + table.median * table.units)
 
 
 def _label_pieces(

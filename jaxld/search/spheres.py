@@ -178,7 +178,6 @@ def _seed(
     sizes = fewest * (largest / fewest) ** jnp.minimum(1.5 * uniform[: len(seeds)], 1)
     cutoff = jnp.take_along_axis(jax.lax.top_k(nearness, most)[0], sizes.astype(int)[:, None] - 1, axis=1)
     taken = (nearness >= cutoff) & eligible & (-minus_count[:, None] < FEWEST_ROWS)
-    tightest, seed = max_and_argmax(
-        jnp.where(taken, jnp.maximum(cutoff, -1e30), -jnp.inf)
-    )  # of the seeds that want a row
+    # A row that several seeds want goes to the one with the tightest neighbourhood.
+    tightest, seed = max_and_argmax(jnp.where(taken, jnp.maximum(cutoff, -1e30), -jnp.inf))
     return jnp.where(tightest > -jnp.inf, free[seed], label)
