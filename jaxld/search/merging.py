@@ -22,6 +22,7 @@ TESTED = 0.95  # a lighter piece is taken for a part of any class that it touche
 
 Z_SCORE = 2.3  # from which a union is two classes
 REFUSALS = 3  # a group that so many nearer ones have refused is tested no further, unless the other asks for it
+FAR = 2  # times the typical distance from its piece's mean; Huber's weights fall from here
 BINS_BETWEEN = 20  # of the histogram, between the two pieces' centres
 SLACK = 1.25  # times a given sigma: a measured class spreads a little more than its nominal bound
 
@@ -69,8 +70,11 @@ def merge(
 
 
 def _z_score(projection: Projection, space: Space, members: Float[Array, "2 rows"]) -> Float[Array, ""]:
-    """The union's, in the test of log-concavity."""
-    counts, evidence, in_second = members.sum(1), members.sum(0), members[1] > 0
+    """The union's, in the test of log-concavity. Far rows count fully in the histogram, but less in the moments."""
+    all_evidence, in_second = members.sum(0), members[1] > 0
+    influence = _huber_weights(space.z, members)
+    members = members * influence
+    counts, evidence = members.sum(1), members.sum(0)
 
     # In the metric of the pair's pooled covariance: the squared gap, and each offset's square and product with the gap.
     gap, offsets = _gap_and_offsets(space.z, members)
@@ -81,7 +85,7 @@ def _z_score(projection: Projection, space: Space, members: Float[Array, "2 rows
     fisher = dot(precision, gap)
     separation, along = dot(gap, fisher), dot(offsets, fisher)
     squares = jnp.sum(dot(offsets, precision) * offsets, axis=1)
-    leverage = squares / pooled_rows
+    leverage = influence * squares / pooled_rows
     if projection.across.points.shape[1]:
         gap, offsets = _gap_and_offsets(projection.across.points, members)
         weight = safe_divide(space.across_dim * counts.sum(), dot(evidence, squared_norm(offsets)))
@@ -90,7 +94,7 @@ def _z_score(projection: Projection, space: Space, members: Float[Array, "2 rows
         squares += weight * squared_norm(offsets)
 
     # Each row is left out of its mean and of the covariance. Its pull on them would make a dip between any two pieces.
-    pull = squares * jnp.where(in_second, -1 / (counts[1] - 1), 1 / (counts[0] - 1))
+    pull = influence * squares * jnp.where(in_second, -1 / (counts[1] - 1), 1 / (counts[0] - 1))
     along_fisher = in_second + (along + pull) / (jnp.maximum(1 - leverage, 0.2) * separation)
 
     to_own_mean = in_second - counts[1] / counts.sum()  # from the union's, in gaps
@@ -101,7 +105,14 @@ def _z_score(projection: Projection, space: Space, members: Float[Array, "2 rows
 
     position = jnp.where((levels[1] - levels[0]) ** 2 > separation * variance, outwards, along_fisher)  # means at 0, 1
     bins = jnp.floor((position - 0.5) * BINS_BETWEEN + BINS / 2)
-    return log_concavity_z(dot(evidence, (bins[:, None] == jnp.arange(BINS)).astype(float)))
+    return log_concavity_z(dot(all_evidence, (bins[:, None] == jnp.arange(BINS)).astype(float)))
+
+
+def _huber_weights(points: Float[Array, "rows dim"], members: Float[Array, "2 rows"]) -> Float[Array, " rows"]:
+    """Less than 1 for rows that are far out. Junk that has joined a piece would otherwise set the Fisher direction."""
+    squares = squared_norm(_gap_and_offsets(points, members)[1]) + 1e-24
+    typical = jnp.exp(dot(members.sum(0), jnp.log(squares)) / members.sum())
+    return jnp.minimum(FAR**2 * typical / squares, 1)
 
 
 def _spread_between(table: Table, members: Float[Array, "2 rows"]) -> Float[Array, ""]:
