@@ -130,6 +130,18 @@ def test_a_valley_parts_two_classes_and_its_lack_joins_one():
     assert assert_classes(x, np.repeat([0, 1, 2], [500, 500, 1000]), 0.95).max() == 2
 
 
+def test_junk_that_is_wide_in_some_columns_joins_no_two_classes():
+    """It could steer both the choice of units and the merge test's direction."""
+    wrong = 0
+    for rng in map(np.random.default_rng, range(40)):
+        x = in_a_row(rng, *[(360, 6 * j, 1) for j in range(5)], (200, 0, 1))
+        x[1800:, :2] = rng.uniform(-25, 45, (200, 2))
+        wrong += (
+            gaps(6 * np.arange(5)[:, None] * np.eye(DIM)[0], jaxld.learn_mixture(x, 0.05, key=KEY)).min(1).max() > 1
+        )
+    assert wrong <= 1
+
+
 def test_a_tight_class_inside_a_wide_one():
     assert_classes(in_a_row(np.random.default_rng(0), (1000, 0, 1), (1000, 0, 6)), np.arange(ROWS) // 1000, 0.95)
 

@@ -51,11 +51,11 @@ class Spheres(NamedTuple):
 class Cover(NamedTuple):
     table: Table  # in the units that were learned, and with its missing values filled from the spheres
     label: Int[Array, " rows"]
-    likelihood: Float[Array, ""]  # for each row
+    scores: Float[Array, " rows"]  # each row's log count times density
 
     @classmethod
     def of_one_sphere(cls, table: Table) -> "Cover":
-        return cls(table, jnp.full(len(table.y), KINDS, int), jnp.zeros(()))
+        return cls(table, jnp.full(len(table.y), KINDS, int), jnp.zeros(len(table.y)))
 
 
 class _Assignment(NamedTuple):
@@ -67,13 +67,16 @@ class _Assignment(NamedTuple):
 def cover_with_spheres(
     table: Table, background: Background, learn_units: ArrayLike, slots: int, key: PRNGKeyArray
 ) -> Cover:
-    """The likelier cover, of one that learns the columns' units and one that keeps the given ones."""
+    """A cover that learns the columns' units, or one that keeps the given ones if most rows are likelier in it.
+
+    By their summed likelihoods, a few rows of wide junk could choose the units.
+    """
     start = first_units(table, learn_units)
 
     def attempt(number: Array, best: Cover) -> Cover:
         learns = start.learns & (number == 0)
         cover = _cover(table.rescaled(jnp.where(learns, start.standardising, 1)), background, learns, slots, key)
-        wins = (number == 0) | (cover.likelihood > best.likelihood)
+        wins = (number == 0) | (dot(table.evidence, jnp.sign(cover.scores - best.scores)) > 0)
         return jax.lax.cond(wins, lambda: cover, lambda: best)
 
     return jax.lax.fori_loop(0, 1 + start.differs, attempt, Cover.of_one_sphere(table))
@@ -90,7 +93,7 @@ def _cover(table: Table, background: Background, learns_units: Array, slots: int
         filled = jnp.where(table.missing, table.y - found.offsets, table.y)  # with the sphere's centre
         scales = scales_within(found.offsets, table.evidence * (found.label >= KINDS), table.varies)
         table = table._replace(y=filled).rescaled(jnp.where(learns_units & (turn > 0) & ~last, scales, 1))
-        return Cover(table, label, dot(table.evidence, found.score) / table.evidence.sum())
+        return Cover(table, label, found.score)
 
     return jax.lax.fori_loop(0, ROUNDS + 1, one_round, Cover.of_one_sphere(table))
 
