@@ -58,6 +58,14 @@ def test_a_gaussian_that_the_search_leaves_among_heavy_tailed_junk_is_found():
         assert gaps(np.zeros(6), jaxld.list_decode(x, ALPHA, key=jax.random.key(seed))).min() < 1
 
 
+def test_clumps_of_junk_that_lie_together_by_chance_are_no_hidden_sphere():
+    for rng in map(np.random.default_rng, range(4)):
+        x = rng.normal(size=(1000, 24))
+        x[100:] += np.repeat(10 * rng.normal(size=(60, 24)), 15, axis=0)
+        result = jaxld.list_decode(x, ALPHA, key=KEY)
+        assert len(result.valid) <= 3 and gaps(x[:100].mean(0), result).min() < 0.1
+
+
 def test_constant_columns_and_padding_do_not_hide_a_gaussian():
     x = np.random.default_rng(0).standard_normal((ROWS, DIM), np.float32)
     x[200:] = 2 * x[200:] + 3 * np.eye(DIM)[0]

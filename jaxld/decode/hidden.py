@@ -15,7 +15,6 @@ from jaxld._core.rows import Rows
 from jaxld._core.sample import Sample
 from jaxld._core.shapes import chi_square_cutoff
 from jaxld._core.stage import stage, where_needed
-from jaxld._core.stats import effective_count
 from jaxld.decode.reduction import DUPLICATE, SPHERE, Entries
 from jaxld.decode.spheres import Background, Spheres, membership_log_odds, refine
 from jaxld.decode.worklist import Forest
@@ -42,15 +41,17 @@ def with_hidden_spheres(
     batch, (background, class_mass, part) = found.batch, _background(found, alpha)
     spheres, dim = refine(batch.x, batch.weight, background, forest, guesses, alpha, seeds, key), background.dim
 
-    members, count = jax.nn.sigmoid(spheres.log_odds) * batch.weight, effective_count(batch.weight)
+    members = jax.nn.sigmoid(spheres.log_odds) * batch.weight
+    shares = safe_divide(members, members.sum(1, keepdims=True))
     losses = -class_mass * jnp.log1p(-part)  # of log likelihood, when a row's class gives up the part
     # Light junk, or a light class that is too wide to be listed, has no entry. Its sphere need not do as well as it.
     is_replaceable = ~jnp.append(entries.valid, False)[found.label] & (part > 0.5)
     losses *= jnp.where(is_replaceable, 0.5, 1)
-    by_chance = chi_square_cutoff(dim + 1, DEVIATIONS) / (2 * count)  # Wilks's theorem, for a mean and a variance
-    costs = safe_divide(dot(members, losses), members.sum(1)) + by_chance
+    # Wilks's theorem, for a mean and a variance. The rows of a clump are not independent, and count as one observation.
+    observation = dot(shares, found.clump_weight)
+    costs = dot(shares, losses) + observation * chi_square_cutoff(dim + 1, DEVIATIONS) / 2
     supported = (spheres.held >= HEAVY * alpha) & (members.sum(1) >= alpha / 4)
-    costs = jnp.where(supported & ~_coincides(spheres, entries, found, dim / (alpha * count)), costs, jnp.inf)
+    costs = jnp.where(supported & ~_coincides(spheres, entries, found, dim * observation / alpha), costs, jnp.inf)
     taken = _forward_selection(spheres, batch.weight, costs, min(seeds // 4 + 1, MOST_SPHERES))
     centres, variances = spheres.centres[taken], spheres.variances[taken]
 

@@ -24,6 +24,7 @@ class Found(NamedTuple):
     batch: Sample  # the rows that were searched
     places: Int[Array, " batch"]  # theirs in the sample
     label: Int[Array, " batch"]  # past the last slot for junk
+    clump_weight: Float[Array, " batch"]  # that of each row's clump of junk; the row's own if it is in none
     median: Float[Array, " span"]  # of the batch, in its own coordinates
     crowded: Bool[Array, ""]  # whether heavy groups fill the slots, so that more may have gone unseen
 

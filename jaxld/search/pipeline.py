@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
+from jaxld._core.blocks import sum_by_label
 from jaxld._core.keys import Draw
 from jaxld._core.linalg import Anchored, dot, max_and_argmax
 from jaxld._core.rows import Rows
@@ -45,6 +46,7 @@ class _Classes(NamedTuple):
 class _Searched(NamedTuple):
     components: Components
     label: Int[Array, " rows"]
+    clump_weight: Float[Array, " rows"]
     median: Float[Array, " dim"]
 
 
@@ -76,7 +78,7 @@ def search(
     options = {"spheres": spheres, "pieces": pieces, "count": count}
     searched = _search(batch.x, batch.weight, share, sample.sigma, learn_units, rows.dim, key, **options)
     averages, components, crowded = _last_pass(rows, sample.frame, searched.components, pieces)
-    return Found(averages, components, batch, index, searched.label, searched.median, crowded)
+    return Found(averages, components, batch, index, searched.label, searched.clump_weight, searched.median, crowded)
 
 
 @stage("size")
@@ -137,7 +139,8 @@ def _search(
     label, usable, space, fit = jax.lax.fori_loop(0, 1 + MERGES, one_round, _Classes(label, usable, *blank))
     clump = jnp.where(usable, spheres, sphere)
     components = components_of(table, projection, space, fit, label, clump, spheres, dim)
-    return _Searched(components, label, median=table.origin + table.median * table.units)
+    clump_weight = jnp.where(usable, weight, sum_by_label(weight, clump, spheres)[clump])
+    return _Searched(components, label, clump_weight, median=table.origin + table.median * table.units)
 
 
 def _label_pieces(
