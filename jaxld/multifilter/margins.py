@@ -18,7 +18,7 @@ from jaxld._core.stage import is_traced
 
 LEVELS = (0.5, 0.35, 0.25, 0.15, 0.1, 0.05, 0.025, 0.01, 0.003, 0.0)
 LIFT = 4.0  # the ball filter cuts on sqrt(distance^2 + LIFT^2), which unlike the distance is smooth at the centre
-COUNTS_PER_DECADE = 20  # in the table of linear margins
+COUNTS_PER_OCTAVE = 16  # in the table of linear margins; rounding the count down then costs under 2% of a margin
 HALVINGS = 10
 
 # Every point of these grids gives a bound, so they only affect how tight it is.
@@ -35,17 +35,17 @@ def linear_margins(count: Float[Array, ""], most: float, dim: int, log_inv_delta
     which is at most `most`, is looked up in a table.
     """
     if not is_traced(count):
-        entry = math.floor(COUNTS_PER_DECADE * math.log10(float(np.fmax(count, 1))))
+        entry = math.floor(COUNTS_PER_OCTAVE * math.log2(float(np.fmax(count, 1))))
         return jnp.asarray(_table_entry(entry, dim, log_inv_delta).copy())
-    entries = range(math.floor(COUNTS_PER_DECADE * math.log10(max(most, 1))) + 1)
+    entries = range(math.floor(COUNTS_PER_OCTAVE * math.log2(max(most, 1))) + 1)
     table = jnp.asarray(np.stack([_table_entry(entry, dim, log_inv_delta) for entry in entries]))
-    return table[jnp.clip(COUNTS_PER_DECADE * jnp.log10(count), 0, entries[-1]).astype(int)]
+    return table[jnp.clip(COUNTS_PER_OCTAVE * jnp.log2(count), 0, entries[-1]).astype(int)]
 
 
 @functools.lru_cache(4096)
 def _table_entry(entry: int, dim: int, log_inv_delta: float) -> Float[np.ndarray, "2 levels"]:
     """Bisection on each margin's excess over the normal quantile. Only a margin that has passed is returned."""
-    count = 10 ** (entry / COUNTS_PER_DECADE)
+    count = 2 ** (entry / COUNTS_PER_OCTAVE)
     level, sides = (grid.reshape(-1, 1) for grid in np.meshgrid(LEVELS[:-1], [1, 2]))
     low, high = np.full(level.shape, 0.01), np.full(level.shape, dim**0.5 + 16)
     margins = np.full(level.shape, np.inf)

@@ -98,9 +98,8 @@ def main_subroutine(
     keys = [jax.random.fold_in(at_depth, number) for number in range(degree)]
     subset = Subset.of(x, jnp.where(node.keep, weight, 0), node.sigma, node.kept, tails)
     spectrum = spectral_check(subset, 1, keys[0])
-    inherited = (
-        node.radius + safe_sqrt(squared_norm(subset.mean - node.centre)) + rounding_error(node.centre)
-    ) / node.sigma
+    moved = safe_sqrt(squared_norm(subset.mean - node.centre)) + rounding_error(node.centre)
+    inherited = (node.radius + moved) / node.sigma
     radius = jnp.minimum(certificate(subset, spectrum, 1), inherited)
     directions = jnp.concatenate([spectrum.vectors, _towards_outliers(subset, spectrum.vectors, key), node.axis[None]])
     cut, ranges = ball_or_linear(subset, radius, directions, jnp.maximum(spectrum.bounds[1], 1))
@@ -157,16 +156,20 @@ def _at_degree(
 
 
 def _towards_outliers(subset: Subset, axes: Float[Array, "k dim"], key: PRNGKeyArray) -> Float[Array, "2k dim"]:
-    """Tensor power steps turn each axis, both ways, towards a single outlying group; the last one uses all the rows.
+    """Tensor power steps turn each axis, both ways, towards a single outlying group.
 
     Where several groups are equally far, the eigenvectors are arbitrary blends and separate none of them.
     """
-
-    def turn(directions: Array, y: Array, weight: Array | float) -> Array:
-        along = dot(directions, y.T)
-        beyond = jnp.maximum(along, 0) / jnp.maximum(along.max(1, keepdims=True), 1e-30)
-        return normalise(dot(weight * beyond**3, y))
-
     pilot = subset.pilot(key)
-    rough = jax.lax.fori_loop(0, 5, lambda _, directions: turn(directions, pilot, 1.0), jnp.concatenate([axes, -axes]))
-    return turn(rough, subset.y, subset.shares)
+
+    def reach(directions: Array, y: Array) -> Array:
+        """How far each row lies along each direction, as a share of the farthest."""
+        along = dot(directions, y.T)
+        return jnp.maximum(along, 0) / jnp.maximum(along.max(1, keepdims=True), 1e-30)
+
+    def power_step(_: Array, directions: Array) -> Array:
+        return normalise(dot(reach(directions, pilot) ** 3, pilot))
+
+    rough = jax.lax.fori_loop(0, 5, power_step, jnp.concatenate([axes, -axes]))
+    # Powers rest on a few rows. The plain mean of the outer half is less noisy, and so gives a truer slab.
+    return normalise(dot(jnp.where(reach(rough, subset.y) > 0.5, subset.shares, 0), subset.y))
