@@ -22,7 +22,7 @@ TESTED = 0.95  # a lighter piece is taken for a part of any class that it touche
 
 Z_SCORE = 2.3  # from which a union is two classes
 REFUSALS = 3  # a group that so many nearer ones have refused is tested no further, unless the other asks for it
-FAR = 2  # times the typical distance from its piece's mean; Huber's weights fall from here
+FAR = 3  # times the typical distance from its piece's mean; Huber's weights fall from here
 BINS_BETWEEN = 20  # of the histogram, between the two pieces' centres
 SLACK = 1.25  # times a given sigma: a measured class spreads a little more than its nominal bound
 
