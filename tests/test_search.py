@@ -136,9 +136,8 @@ def test_junk_that_is_wide_in_some_columns_joins_no_two_classes():
     for rng in map(np.random.default_rng, range(40)):
         x = in_a_row(rng, *[(360, 6 * j, 1) for j in range(5)], (200, 0, 1))
         x[1800:, :2] = rng.uniform(-25, 45, (200, 2))
-        wrong += (
-            gaps(6 * np.arange(5)[:, None] * np.eye(DIM)[0], jaxld.learn_mixture(x, 0.05, key=KEY)).min(1).max() > 1
-        )
+        fit = jaxld.learn_mixture(x, 0.05, key=KEY)
+        wrong += gaps(6 * np.arange(5)[:, None] * np.eye(DIM)[0], fit).min(1).max() > 1
     assert wrong <= 1
 
 

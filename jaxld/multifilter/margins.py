@@ -18,7 +18,7 @@ from jaxld._core.stage import is_traced
 
 LEVELS = (0.5, 0.35, 0.25, 0.15, 0.1, 0.05, 0.025, 0.01, 0.003, 0.0)
 LIFT = 4.0  # the ball filter cuts on sqrt(distance^2 + LIFT^2), which unlike the distance is smooth at the centre
-COUNTS_PER_OCTAVE = 16  # in the table of linear margins; rounding the count down then costs under 2% of a margin
+COUNTS_PER_OCTAVE = 16  # in the table of linear margins; rounding down then loses under 5% of the count
 HALVINGS = 10
 
 # Every point of these grids gives a bound, so they only affect how tight it is.
